@@ -1,0 +1,74 @@
+"""The operators' names and attributes. Users' files hold these, so they do not change."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from l2norm.errors import L2NormError
+
+DOMAIN = "ai.l2norm"
+VERSION = 1
+
+FORWARD = "L2Normalization"
+GRADIENT = "L2NormalizationGrad"
+SCALED_FORWARD = "ScaledL2Normalization"
+SCALED_GRADIENT = "ScaledL2NormalizationGrad"
+
+# Operator -> (inputs, outputs). S has X's type, and any shape that holds one value or one per
+# position along the normalised axes, in row-major order. dS has S's shape.
+SIGNATURES = {
+    FORWARD: (("X",), ("Y",)),
+    GRADIENT: (("dY", "X"), ("dX",)),
+    SCALED_FORWARD: (("X", "S"), ("Y",)),
+    SCALED_GRADIENT: (("dY", "X", "S"), ("dX", "dS")),
+}
+
+EPSILONS = ("sum_epsilon", "min_norm", "norm_epsilon")
+
+# Type name -> its number in ONNX's TensorProto.DataType and in the C ABI.
+TYPES = {"float32": 1, "float16": 10, "float64": 11, "bfloat16": 16}
+
+
+@dataclass(frozen=True)
+class Attributes:
+    """y = x / (max(sqrt(sum(x²) + sum_epsilon), min_norm) + norm_epsilon), summed over `axes`."""
+
+    axes: tuple[int, ...] = (-1,)
+    sum_epsilon: float = 0.0
+    min_norm: float = 0.0
+    norm_epsilon: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not self.axes:
+            raise L2NormError("axes must not be empty")
+        for name, value in zip(EPSILONS, self.epsilons, strict=True):
+            if not 0 <= value < math.inf:
+                raise L2NormError(f"{name} must be finite and not negative, got {value}")
+
+    @property
+    def epsilons(self) -> tuple[float, float, float]:
+        """The three epsilons, in the order of `EPSILONS`."""
+        return self.sum_epsilon, self.min_norm, self.norm_epsilon
+
+
+def axis_span(axes: Sequence[int], rank: int) -> range:
+    """The normalised axes as positions in a tensor of this rank."""
+    if rank == 0:
+        raise L2NormError("the input has rank 0, so it has no axis to normalise")
+    if not all(-rank <= axis < rank for axis in axes):
+        raise L2NormError(f"axes {list(axes)} are out of range for rank {rank}")
+    positions = sorted(axis % rank for axis in axes)
+    span = range(positions[0], positions[-1] + 1)
+    if positions != list(span):
+        raise L2NormError(f"axes {list(axes)} must be adjacent and distinct")
+    return span
+
+
+def collapse(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, int, int]:
+    """The shape as the kernels see it: outer, length, inner."""
+    span = axis_span(axes, len(shape))
+    return (
+        math.prod(shape[: span.start]),
+        math.prod(shape[span.start : span.stop]),
+        math.prod(shape[span.stop :]),
+    )

@@ -1,0 +1,48 @@
+/* The CPU kernels' C ABI (libl2norm).
+ *
+ * Tensors are contiguous and element-aligned, and outputs do not overlap inputs. Every function
+ * may be called from any thread. Those that can fail return NULL on success, or a static string
+ * that names the cause. */
+#ifndef L2NORM_H_
+#define L2NORM_H_
+
+#include "l2norm_problem.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef void (*l2norm_task)(int64_t begin, int64_t end, void* argument);
+
+/* The caller's threads. parallel_for covers [0, count) with disjoint calls of `task`, and returns
+ * when all are done. */
+typedef struct l2norm_thread_pool {
+  void (*parallel_for)(void* context, int64_t count, l2norm_task task, void* argument);
+  void* context;
+} l2norm_thread_pool;
+
+/* y = x / d * scale. `scale` is NULL when scale_count is 0. A NULL pool runs on this thread. */
+const char* l2norm_cpu_forward(const l2norm_problem* problem, const void* x, const void* scale,
+                               void* y, const l2norm_thread_pool* pool);
+
+/* The gradients of l2norm_cpu_forward. `dscale` may be NULL. */
+const char* l2norm_cpu_backward(const l2norm_problem* problem, const void* dy, const void* x,
+                                const void* scale, void* dx, void* dscale,
+                                const l2norm_thread_pool* pool);
+
+/* A parallel_for for hosts whose own has the form
+ *   int32_t (*)(int64_t begin, int64_t end, int64_t grain, l2norm_task task, void* argument),
+ * as PyTorch's torch_parallel_for has. The pool's context is that function's address. */
+void l2norm_range_parallel_for(void* context, int64_t count, l2norm_task task, void* argument);
+
+/* The index-th instruction set that this machine can run, widest first; NULL past the last. */
+const char* l2norm_cpu_instruction_set(int32_t index);
+
+/* Makes later calls in this process use the named instruction set in place of the widest. */
+const char* l2norm_cpu_use_instruction_set(const char* name);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* L2NORM_H_ */
