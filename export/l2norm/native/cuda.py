@@ -1,0 +1,82 @@
+"""ctypes declarations of l2norm_cuda.h, and what this machine has to run it on."""
+
+import ctypes
+import functools
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from l2norm.errors import L2NormError
+from l2norm.native import Problem, check, find_library, require_library
+
+MAX_FORWARD_WORKSPACE = 8 << 20
+REMEDY = (
+    "It is built when the CUDA toolkit's nvcc, 12.0 or later, is on PATH: "
+    "install the toolkit, then reinstall l2norm with pip."
+)
+
+_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_CAPABILITY_ATTRIBUTES = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
+
+
+class Device(NamedTuple):
+    name: str
+    capability: tuple[int, ...]
+
+
+def is_built() -> bool:
+    """Whether this installation has the CUDA kernels. Loads nothing."""
+    return find_library("l2norm_cuda") is not None
+
+
+def load(path: Path) -> ctypes.CDLL:
+    loaded = ctypes.CDLL(str(path))
+    problem, error, size = ctypes.POINTER(Problem), ctypes.c_char_p, ctypes.c_size_t
+    for function, arguments, result in (
+        (loaded.l2norm_cuda_forward_workspace, [problem], size),
+        (loaded.l2norm_cuda_backward_workspace, [problem, ctypes.c_int32], size),
+        (loaded.l2norm_cuda_forward, [problem, *[ctypes.c_void_p] * 5], error),
+        (loaded.l2norm_cuda_backward, [problem, *[ctypes.c_void_p] * 7], error),
+        (loaded.l2norm_cuda_check_device, [], error),
+    ):
+        function.argtypes, function.restype = arguments, result
+    return loaded
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    return load(require_library("l2norm_cuda", REMEDY))
+
+
+def devices() -> list[Device]:
+    """The GPUs that NVIDIA's driver shows. Needs no library of ours."""
+    try:
+        driver = ctypes.CDLL(_DRIVER)
+    except OSError:
+        return []
+    count = ctypes.c_int()
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    return [_describe_device(driver, ordinal) for ordinal in range(count.value)]
+
+
+def _describe_device(driver: ctypes.CDLL, ordinal: int) -> Device:
+    device, value, name = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(256)
+    driver.cuDeviceGet(ctypes.byref(device), ordinal)
+    driver.cuDeviceGetName(name, len(name), device)
+    capability = []
+    for attribute in _CAPABILITY_ATTRIBUTES:
+        driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, device)
+        capability.append(value.value)
+    return Device(name.value.decode(), tuple(capability))
+
+
+def why_unavailable() -> str | None:
+    """Why the CUDA kernels cannot run here and what to do about it, or None if they can."""
+    if not devices():
+        return "no NVIDIA GPU with a working driver was found"
+    try:
+        check(library().l2norm_cuda_check_device())
+    except L2NormError as error:
+        return str(error)
+    return None
