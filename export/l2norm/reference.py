@@ -71,13 +71,17 @@ def gradient(
     return _tensor(_divide(upstream - _divide(row.x, row.d) * along, row.d), x)
 
 
+def _by_scale_element(rows: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    by_position = np.ascontiguousarray(rows.transpose(2, 0, 1))
+    return by_position.reshape(scale.size, rows.size // max(scale.size, 1))
+
+
 def _scale_terms(
     dy: np.ndarray, x: np.ndarray, attributes: Attributes, scale: np.ndarray
 ) -> np.ndarray:
     """One row of terms for each element of dS."""
     terms = _rows(dy, attributes, x) * _rows(forward(x, attributes), attributes, x)
-    by_position = np.ascontiguousarray(terms.transpose(2, 0, 1))
-    return by_position.reshape(scale.size, terms.size // max(scale.size, 1))
+    return _by_scale_element(terms, scale)
 
 
 @np.errstate(all="ignore")
@@ -98,12 +102,25 @@ def _difference(actual: np.ndarray, exact: np.ndarray) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def ulp_error(actual: np.ndarray, exact: np.ndarray) -> float:
-    """The largest error, in units in the last place of `actual`'s type."""
+def ulp_error(actual: np.ndarray, exact: np.ndarray, slack: float = 0) -> float:
+    """The largest error beyond `slack`, in units in the last place of `actual`'s type."""
     info = ml_dtypes.finfo(actual.dtype)
     magnitude = np.clip(np.nan_to_num(np.abs(exact)), float(info.smallest_normal), float(info.max))
     ulp = np.ldexp(exact.dtype.type(1), np.frexp(magnitude)[1] - 1 - info.nmant)
-    return float((_difference(actual, exact) / ulp).max(initial=0))
+    return float(((_difference(actual, exact) - slack) / ulp).max(initial=0))
+
+
+def _working_type(dtype: np.dtype) -> np.finfo:
+    return np.finfo(np.float64 if dtype == np.float64 else np.float32)
+
+
+def forward_error(
+    y: np.ndarray, x: np.ndarray, attributes: Attributes, scale: np.ndarray | None = None
+) -> float:
+    """The largest error in ULP. As in Y·S, a scale may magnify the step of a subnormal Y."""
+    largest_scale = 0 if scale is None else float(np.abs(scale).max(initial=0))
+    slack = largest_scale * float(_working_type(x.dtype).smallest_subnormal) * 4
+    return ulp_error(y, forward(x, attributes, scale), slack)
 
 
 def _share_of_bound(
@@ -151,9 +168,11 @@ def scale_gradient_error(
     terms = _scale_terms(dy, x, attributes, scale)
     exact = terms.sum(axis=1, keepdims=True)
     # A term may lose a subnormal step of the working type, in y and again in the product.
-    working = np.finfo(np.float64 if x.dtype == np.float64 else np.float32)
-    steps = _scale_terms(np.abs(dy) + 1, np.ones_like(x), Attributes(attributes.axes), scale)
-    slack = steps.sum(axis=1, keepdims=True) * np.sqrt(collapse(x.shape, attributes.axes)[1])
-    size = np.abs(terms).sum(axis=1, keepdims=True) + slack * working.smallest_normal
-    difference = _difference(dscale.reshape(-1, 1), exact)
-    return _share_of_bound(difference, exact, size, dscale.dtype)
+    steps = _by_scale_element(np.abs(_rows(dy, attributes, x)) + 1, scale)
+    size = np.abs(terms) + steps * _working_type(x.dtype).smallest_normal
+    actual, finite = dscale.reshape(-1, 1), np.isfinite(exact[:, 0])
+    if np.isfinite(actual[~finite]).any():
+        return np.inf
+    difference = _difference(actual[finite], exact[finite])
+    size = size[finite].sum(axis=1, keepdims=True)
+    return _share_of_bound(difference, exact[finite], size, dscale.dtype)

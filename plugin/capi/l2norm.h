@@ -7,19 +7,11 @@
 #define L2NORM_H_
 
 #include "l2norm_problem.h"
+#include "l2norm_thread_pool.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
-
-typedef void (*l2norm_task)(int64_t begin, int64_t end, void* argument);
-
-/* The caller's threads. parallel_for covers [0, count) with disjoint calls of `task`, and returns
- * when all are done. */
-typedef struct l2norm_thread_pool {
-  void (*parallel_for)(void* context, int64_t count, l2norm_task task, void* argument);
-  void* context;
-} l2norm_thread_pool;
 
 /* y = x / d * scale. `scale` is NULL when scale_count is 0. A NULL pool runs on this thread. */
 const char* l2norm_cpu_forward(const l2norm_problem* problem, const void* x, const void* scale,

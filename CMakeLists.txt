@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.25)
+
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(l2norm VERSION ${version} LANGUAGES CXX)
+
+option(L2NORM_CPU "Build the CPU kernels (needs Highway's headers)" ON)
+option(L2NORM_ONNXRUNTIME "Build the ONNX Runtime library (needs its headers)" ${L2NORM_CPU})
+set(L2NORM_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF or AUTO (if nvcc can)")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# The error bounds count every rounding, so the compiler may neither fuse nor reorder any.
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fno-fast-math;-fno-math-errno;-ffp-contract=off>")
+
+include(cmake/Headers.cmake)
+include(cmake/Libraries.cmake)
+
+add_subdirectory(plugin/core)
+if(L2NORM_CPU)
+  add_subdirectory(plugin/cpu)
+endif()
+if(L2NORM_CUDA)
+  add_subdirectory(plugin/cuda)
+  add_subdirectory(plugin/tensorrt)
+endif()
+if(L2NORM_ONNXRUNTIME)
+  add_subdirectory(plugin/onnxruntime)
+endif()

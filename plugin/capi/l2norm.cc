@@ -1,0 +1,26 @@
+#include "capi/l2norm.h"
+
+#include "cpu/dispatch.h"
+
+const char* l2norm_cpu_forward(const l2norm_problem* problem, const void* x, const void* scale,
+                               void* y, const l2norm_thread_pool* pool) {
+  return l2norm::cpu::Forward(problem, x, scale, y, pool);
+}
+
+const char* l2norm_cpu_backward(const l2norm_problem* problem, const void* dy, const void* x,
+                                const void* scale, void* dx, void* dscale,
+                                const l2norm_thread_pool* pool) {
+  return l2norm::cpu::Backward(problem, dy, x, scale, dx, dscale, pool);
+}
+
+void l2norm_range_parallel_for(void* context, int64_t count, l2norm_task task, void* argument) {
+  using HostParallelFor = int32_t (*)(int64_t, int64_t, int64_t, l2norm_task, void*);
+  // A host that fails leaves tasks undone, which the kernels notice and report.
+  reinterpret_cast<HostParallelFor>(context)(0, count, 1, task, argument);
+}
+
+const char* l2norm_cpu_instruction_set(int32_t index) { return l2norm::cpu::InstructionSet(index); }
+
+const char* l2norm_cpu_use_instruction_set(const char* name) {
+  return l2norm::cpu::UseInstructionSet(name);
+}

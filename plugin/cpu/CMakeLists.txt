@@ -1,0 +1,36 @@
+function(is_recent_highway result folder)
+  l2norm_require_define(${result} "${folder}/hwy/base.h" HWY_MINOR 4)
+  return(PROPAGATE ${result})
+endfunction()
+l2norm_find_headers(HIGHWAY_INCLUDE_DIR HEADER hwy/highway.h DESCRIPTION "Highway 1.4 or later"
+                    PACKAGE "libhwy ==1.4.0" VALIDATOR is_recent_highway)
+
+add_library(l2norm_highway INTERFACE)
+target_include_directories(l2norm_highway SYSTEM INTERFACE "${HIGHWAY_INCLUDE_DIR}")
+target_compile_definitions(l2norm_highway INTERFACE
+  HWY_HEADER_ONLY HWY_COMPILE_ONLY_STATIC HWY_DISABLE_PCLMUL_AES HWY_DISABLED_TARGETS=HWY_ALL_SVE)
+
+add_library(l2norm_cpu STATIC careful_row.cc dispatch.cc scale_gradient.cc tasks.cc)
+target_link_libraries(l2norm_cpu PUBLIC l2norm_core PRIVATE l2norm_highway)
+
+# One source per instruction set, each in its own namespace.
+function(add_instruction_set name)
+  add_library(l2norm_${name} OBJECT simd/kernel.cc)
+  target_link_libraries(l2norm_${name} PRIVATE l2norm_core l2norm_highway)
+  target_compile_definitions(l2norm_${name} PRIVATE L2NORM_ISA=${name})
+  target_compile_options(l2norm_${name} PRIVATE ${ARGN})
+  target_sources(l2norm_cpu PRIVATE $<TARGET_OBJECTS:l2norm_${name}>)
+endfunction()
+
+# Narrowest first: the linker keeps the first copy of an inline function that several share.
+add_instruction_set(baseline)
+if(CMAKE_SIZEOF_VOID_P EQUAL 8 AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2)
+  add_instruction_set(avx2 ${avx2})
+  add_instruction_set(avx512 ${avx2} -mavx512f -mavx512vl -mavx512bw -mavx512dq -mavx512cd)
+  target_compile_definitions(l2norm_cpu PRIVATE L2NORM_X86)
+endif()
+
+l2norm_add_library(l2norm SOURCES ../capi/l2norm.cc HEADERS ../capi/l2norm.h
+                   EXPORTS l2norm_cpu_* l2norm_range_parallel_for)
+target_link_libraries(l2norm PRIVATE l2norm_cpu)

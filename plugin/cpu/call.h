@@ -1,0 +1,50 @@
+// One checked, non-empty call, as the kernels receive it.
+#ifndef L2NORM_CPU_CALL_H_
+#define L2NORM_CPU_CALL_H_
+
+#include <hwy/base.h>
+
+#include "core/l2norm_problem.h"
+#include "core/l2norm_thread_pool.h"
+
+namespace l2norm::cpu {
+
+struct Call {
+  l2norm_problem problem;
+  const void* dy;  // null in a forward call
+  const void* x;
+  const void* scale;
+  void* out;  // y or dx
+  void* dscale;
+  const l2norm_thread_pool* pool;
+};
+
+// Calls visit(T{}) for the element type T.
+template <class Visit>
+void WithElementType(int32_t type, const Visit& visit) {
+  switch (type) {
+    case L2NORM_FLOAT16:
+      return visit(hwy::float16_t{});
+    case L2NORM_BFLOAT16:
+      return visit(hwy::bfloat16_t{});
+    case L2NORM_FLOAT64:
+      return visit(double{});
+    default:
+      return visit(float{});
+  }
+}
+
+// simd/kernel.cc, once per instruction set.
+namespace baseline {
+void Run(const Call& call);
+}
+namespace avx2 {
+void Run(const Call& call);
+}
+namespace avx512 {
+void Run(const Call& call);
+}
+
+}  // namespace l2norm::cpu
+
+#endif  // L2NORM_CPU_CALL_H_

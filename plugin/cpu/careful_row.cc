@@ -1,0 +1,91 @@
+#include "cpu/careful_row.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "core/problem.h"
+
+namespace l2norm::cpu {
+namespace {
+
+// The exponent that brings the largest finite magnitude near 1. It stops where its power of two
+// would stop being a normal number, which is near enough.
+template <class Values>
+int LevellingExponent(const Values& values, int64_t length, double peak) {
+  for (int64_t i = 0; i < length; ++i) {
+    const double magnitude = std::abs(values(i));
+    if (magnitude > peak && std::isfinite(magnitude)) peak = magnitude;
+  }
+  constexpr int kLimit = 1 - std::numeric_limits<double>::min_exponent;
+  return peak == 0 ? 0 : std::clamp(-std::ilogb(peak), -kLimit, kLimit);
+}
+
+template <class Terms>
+double Sum(const Terms& terms, int64_t length) {
+  double sum = 0;
+  double excess = 0;
+  for (int64_t i = 0; i < length; ++i) {
+    AddCompensated(sum, excess, terms(i));
+    // Compensation would turn an infinite sum into NaN.
+    if (!std::isfinite(sum)) excess = 0;
+  }
+  return sum;
+}
+
+template <class T>
+void Compute(const Call& call, int64_t offset, ScaleTotals totals) {
+  const int64_t length = call.problem.length;
+  const int64_t stride = call.problem.inner;
+  const int64_t scale_stride = call.problem.scale_count > 1 ? 1 : 0;
+  const auto read = [](const void* tensor, int64_t index) {
+    return hwy::ConvertScalarTo<double>(static_cast<const T*>(tensor)[index]);
+  };
+  const auto write = [&](int64_t i, double value) {
+    static_cast<T*>(call.out)[offset + i * stride] = hwy::ConvertScalarTo<T>(value);
+  };
+  const auto x = [&](int64_t i) { return read(call.x, offset + i * stride); };
+  const auto scale = [&](int64_t i) {
+    return call.scale == nullptr ? 1.0 : read(call.scale, i * scale_stride);
+  };
+
+  const Epsilons<double> epsilons = EpsilonsOf(call.problem);
+  const int x_exponent = LevellingExponent(
+      x, length,
+      std::max({std::sqrt(epsilons.sum_epsilon), epsilons.min_norm, epsilons.norm_epsilon}));
+  const auto level_x = [&, factor = std::ldexp(1.0, x_exponent)](int64_t i) {
+    return x(i) * factor;
+  };
+  const RowFormula<ScalarMath<double>> formula(
+      Sum([&](int64_t i) { return level_x(i) * level_x(i); }, length),
+      Rescaled(epsilons, x_exponent));
+  const double inverse = formula.Inverse();
+  if (call.dy == nullptr) {
+    for (int64_t i = 0; i < length; ++i) write(i, level_x(i) * inverse * scale(i));
+    return;
+  }
+
+  const auto dy = [&](int64_t i) { return read(call.dy, offset + i * stride); };
+  const int dy_exponent = LevellingExponent(dy, length, 0);
+  const int scale_exponent = LevellingExponent(scale, call.problem.scale_count, 0);
+  const auto upstream = [&, dy_factor = std::ldexp(1.0, dy_exponent),
+                         scale_factor = std::ldexp(1.0, scale_exponent)](int64_t i) {
+    return (dy(i) * dy_factor) * (scale(i) * scale_factor);
+  };
+  const double projection =
+      formula.Projection(Sum([&](int64_t i) { return upstream(i) * level_x(i); }, length));
+  for (int64_t i = 0; i < length; ++i) {
+    const double level_dx = (upstream(i) - level_x(i) * projection) * inverse;
+    write(i, std::ldexp(level_dx, x_exponent - dy_exponent - scale_exponent));
+    if (totals.sum != nullptr) totals.Add(i * scale_stride, dy(i) * (level_x(i) * inverse));
+  }
+}
+
+}  // namespace
+
+void CarefulRow(const Call& call, int64_t offset, ScaleTotals totals) {
+  WithElementType(call.problem.type,
+                  [&](auto element) { Compute<decltype(element)>(call, offset, totals); });
+}
+
+}  // namespace l2norm::cpu

@@ -1,0 +1,17 @@
+// The rare second path: one row at a time in float64, rescaled so that nothing leaves the range.
+#ifndef L2NORM_CPU_CAREFUL_ROW_H_
+#define L2NORM_CPU_CAREFUL_ROW_H_
+
+#include <cstdint>
+
+#include "cpu/call.h"
+#include "cpu/scale_gradient.h"
+
+namespace l2norm::cpu {
+
+// Computes the row whose first element is at `offset`, and adds its part of dS to `totals`.
+void CarefulRow(const Call& call, int64_t offset, ScaleTotals totals);
+
+}  // namespace l2norm::cpu
+
+#endif  // L2NORM_CPU_CAREFUL_ROW_H_

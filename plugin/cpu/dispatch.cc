@@ -1,0 +1,95 @@
+#include "cpu/dispatch.h"
+
+#include <atomic>
+#include <cstring>
+#include <iterator>
+#include <new>
+
+#include "core/problem.h"
+#include "cpu/call.h"
+#include "cpu/tasks.h"
+
+namespace l2norm::cpu {
+namespace {
+
+struct Kernel {
+  const char* name;
+  void (*run)(const Call&);
+};
+
+// Each needs all that the next one needs.
+constexpr Kernel kKernels[] = {
+#ifdef L2NORM_X86
+    {"avx512", avx512::Run},
+    {"avx2", avx2::Run},
+#endif
+    {"baseline", baseline::Run},
+};
+
+const Kernel* Widest() noexcept {
+#ifdef L2NORM_X86
+  __builtin_cpu_init();
+  if (!(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+        __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2"))) {
+    return &kKernels[2];
+  }
+  if (!(__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512cd"))) {
+    return &kKernels[1];
+  }
+#endif
+  return &kKernels[0];
+}
+
+std::atomic<const Kernel*> chosen{Widest()};
+
+const char* Run(const Call& call) noexcept {
+  if (ElementCount(call.problem) == 0) {
+    if (call.dscale != nullptr) {
+      std::memset(call.dscale, 0, call.problem.scale_count * ElementSize(call.problem.type));
+    }
+    return nullptr;
+  }
+  try {
+    const DefaultFloatMode mode;
+    chosen.load(std::memory_order_relaxed)->run(call);
+    return nullptr;
+  } catch (const std::bad_alloc&) {
+    return "out of memory";
+  } catch (...) {
+    return "the thread pool did not run every task";
+  }
+}
+
+}  // namespace
+
+const char* Forward(const l2norm_problem* problem, const void* x, const void* scale, void* y,
+                    const l2norm_thread_pool* pool) noexcept {
+  if (const char* error = CheckForward(problem, x, scale, y)) return error;
+  return Run({*problem, nullptr, x, scale, y, nullptr, pool});
+}
+
+const char* Backward(const l2norm_problem* problem, const void* dy, const void* x,
+                     const void* scale, void* dx, void* dscale,
+                     const l2norm_thread_pool* pool) noexcept {
+  if (const char* error = CheckBackward(problem, dy, x, scale, dx, dscale)) return error;
+  return Run({*problem, dy, x, scale, dx, problem->scale_count > 0 ? dscale : nullptr, pool});
+}
+
+const char* InstructionSet(int index) noexcept {
+  const Kernel* widest = Widest();
+  return index >= 0 && index < std::end(kKernels) - widest ? widest[index].name : nullptr;
+}
+
+const char* UseInstructionSet(const char* name) noexcept {
+  for (const Kernel* kernel = Widest(); name != nullptr && kernel != std::end(kKernels); ++kernel) {
+    if (std::strcmp(kernel->name, name) == 0) {
+      chosen = kernel;
+      return nullptr;
+    }
+  }
+  return "this machine cannot run that instruction set";
+}
+
+}  // namespace l2norm::cpu

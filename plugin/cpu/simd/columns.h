@@ -1,0 +1,135 @@
+// The layout for inner axes (NCHW channels): neighbouring rows lie side by side, so each lane
+// holds its own row. A block is a tile of them that stays in L2 between its two passes.
+#ifndef L2NORM_CPU_SIMD_COLUMNS_H_
+#define L2NORM_CPU_SIMD_COLUMNS_H_
+
+#include "cpu/scale_gradient.h"
+#include "cpu/simd/factors.h"
+
+namespace l2norm::cpu::L2NORM_ISA {
+
+template <class PassType>
+class Columns {
+ public:
+  using Pass = PassType;
+  static constexpr int64_t kMaxRows = 1024;
+  static constexpr int64_t kSegmentLength = 2048;
+
+  explicit Columns(const Call& call)
+      : pass_(call),
+        outer_(call.problem.outer),
+        length_(call.problem.length),
+        inner_(call.problem.inner),
+        width_(TileWidth(length_, inner_)),
+        tiles_(hwy::DivCeil(inner_, width_)) {}
+
+  const Pass& pass() const { return pass_; }
+  int64_t block_count() const { return outer_ * tiles_; }
+  int64_t RowOffset(const Block& block, int64_t row) const { return block.offset + row; }
+
+  Block BlockAt(int64_t index) const {
+    const int64_t first = index % tiles_ * width_;
+    return {index / tiles_ * length_ * inner_ + first, std::min(width_, inner_ - first)};
+  }
+
+  // Sums positions [begin, end) of each row.
+  HWY_INLINE void Measure(const Block& block, int64_t begin, int64_t end,
+                          Moments<BlockSum<kMaxRows>>& sums) const {
+    sums.squares.Clear(block.count);
+    if constexpr (Pass::kBackward) sums.dot.Clear(block.count);
+    for (; begin + kRun <= end; begin += kRun) MeasureRun(block, begin, kRun, sums);
+    if (begin < end) MeasureRun(block, begin, end - begin, sums);
+  }
+
+  HWY_INLINE void Write(const Block& block, int64_t begin, int64_t end,
+                        const Factors<Pass, kMaxRows>& factors, ScaleTotals totals) const {
+    const Pass pass = pass_;
+    const int64_t inner = inner_;
+    const int64_t count = block.count;
+    const int64_t ahead = DistanceToNext(block);
+    const bool sums_dscale = Pass::kBackward && Pass::kScaled && totals.sum != nullptr;
+    int64_t offset = block.offset + begin * inner;
+    for (int64_t position = begin; position < end; ++position, offset += inner) {
+      const Vector scale = pass.ScaleAt(position);
+      RunningSum<Work> dscale;
+      pass.WriteSpan(offset, count, ahead, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
+        const Vector inverse = Lanes<Work>::Load(factors.inverse + row, extent);
+        const Vector projection =
+            Pass::kBackward ? Lanes<Work>::Load(factors.projection + row, extent) : inverse;
+        const Vector terms = pass.Write(offset + row, extent, inverse, projection, scale);
+        if (sums_dscale) dscale.Add(terms);
+      });
+      if (sums_dscale) {
+        totals.Add(position * pass.scale_stride, hn::ReduceSum(kWide, dscale.lanes()));
+      }
+    }
+  }
+
+  HWY_NOINLINE WideMask ZeroRows(const typename Pass::Element* tensor, const Block& block,
+                                 int64_t first) const {
+    const int64_t present = std::min(kWideLanes, block.count - first);
+    const auto* values = tensor + block.offset + first;
+    Vector bits = Pass::Zero();
+    for (int64_t i = 0; i < length_; ++i)
+      bits = hn::Or(bits, Io::Load(values + i * inner_, present));
+    uint8_t zero[8] = {};
+    hn::StoreMaskBits(Io::kTag, bits == Pass::Zero(), zero);
+    return hn::LoadMaskBits(kWide, zero);
+  }
+
+ private:
+  using Io = typename Pass::Io;
+  using Work = typename Pass::Work;
+  using Vector = typename Pass::Vector;
+  static constexpr int64_t kRun = kRunTerms<Work>;
+  static constexpr int64_t kTileBytes = int64_t{256} << 10;
+  static constexpr int64_t kNarrowestBytes = 1024;
+
+  // Equal tiles of whole cache lines.
+  static int64_t TileWidth(int64_t length, int64_t inner) {
+    constexpr int64_t kSize = sizeof(typename Pass::Element);
+    const int64_t widest =
+        std::clamp(kTileBytes / Pass::kInputBytes / length, kNarrowestBytes / kSize, kMaxRows);
+    return hwy::RoundUpTo(hwy::DivCeil(inner, hwy::DivCeil(inner, widest)), kCacheLine / kSize);
+  }
+
+  int64_t DistanceToNext(const Block& block) const {
+    if (length_ * block.count * Pass::kInputBytes > 2 * kTileBytes) return 0;
+    const bool is_last_tile = (block.offset + block.count) % inner_ == 0;
+    return block.count + (is_last_tile ? (length_ - 1) * inner_ : 0);
+  }
+
+  HWY_INLINE void MeasureRun(const Block& block, int64_t begin, int64_t terms,
+                             Moments<BlockSum<kMaxRows>>& sums) const {
+    const Pass pass = pass_;
+    const int64_t inner = inner_;
+    const int64_t offset = block.offset + begin * inner;
+    Vector scales[kRun];
+    for (int64_t i = 0; i < terms; ++i) scales[i] = pass.ScaleAt(begin + i);
+    Io::ForEach(0, block.count, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
+      Moments<Vector> even{Pass::Zero(), Pass::Zero()};
+      Moments<Vector> odd = even;
+      HWY_UNROLL(8)
+      for (int64_t i = 0; i < kRun; ++i) {
+        if (i >= terms) break;
+        pass.Accumulate(i % 2 == 0 ? even : odd, offset + i * inner + row, extent, scales[i]);
+      }
+      const Moments<Vector> run = Pass::Join(even, odd);
+      AddLanewise(run.squares, sums.squares.sum + row, sums.squares.excess + row);
+      if constexpr (Pass::kBackward) {
+        AddLanewise(run.dot, sums.dot.sum + row, sums.dot.excess + row);
+      }
+    });
+  }
+
+  Pass pass_;
+  int64_t outer_;
+  int64_t length_;
+  int64_t inner_;
+  int64_t width_;
+  int64_t tiles_;
+};
+
+}  // namespace l2norm::cpu::L2NORM_ISA
+
+#endif  // L2NORM_CPU_SIMD_COLUMNS_H_

@@ -1,0 +1,169 @@
+// The CPU loop, compiled once per instruction set: for each block of rows, sum, apply the formula,
+// write. The order of every sum follows from the shape alone, so threads do not change a bit.
+#include <memory>
+
+#include "core/problem.h"
+#include "cpu/careful_row.h"
+#include "cpu/simd/columns.h"
+#include "cpu/simd/rows.h"
+#include "cpu/tasks.h"
+
+namespace l2norm::cpu::L2NORM_ISA {
+namespace {
+
+// Less input than this is not worth waking a thread for.
+constexpr int64_t kTaskBytes = int64_t{128} << 10;
+constexpr int64_t kMaxTasks = 64;
+constexpr int64_t kMaxSegments = 32;
+// With fewer blocks than this, threads share each block's segments.
+constexpr int64_t kFewBlocks = 8;
+
+template <class Layout>
+class Kernel {
+ public:
+  explicit Kernel(const Call& call)
+      : call_(call),
+        layout_(call),
+        length_(call.problem.length),
+        segment_length_(SegmentLength(length_)),
+        segments_(hwy::DivCeil(length_, segment_length_)) {}
+
+  void Run() const {
+    const int64_t blocks = layout_.block_count();
+    const int64_t worthwhile = ElementCount(call_.problem) / (kTaskBytes / Pass::kInputBytes);
+    if (call_.pool != nullptr && call_.dscale == nullptr && worthwhile > 1 && blocks < kFewBlocks &&
+        segments_ > blocks) {
+      return RunSharingBlocks();
+    }
+    const int64_t tasks = std::clamp<int64_t>(
+        worthwhile, 1, std::min({kMaxTasks, blocks, ScaleGradient::TaskLimit(call_)}));
+    ScaleGradient dscale(call_, tasks);
+    RunTasks(call_.pool, tasks, [&](int64_t task) {
+      RunBlocks(blocks * task / tasks, blocks * (task + 1) / tasks, dscale.Of(task));
+    });
+    dscale.Store();
+  }
+
+ private:
+  using Pass = typename Layout::Pass;
+  using Sums = Moments<BlockSum<Layout::kMaxRows>>;
+  using BlockFactors = Factors<Pass, Layout::kMaxRows>;
+
+  // Long rows are summed in segments that depend on the length alone.
+  static int64_t SegmentLength(int64_t length) {
+    if (length <= Layout::kSegmentLength) return length;
+    const int64_t segments = std::min(kMaxSegments, hwy::DivCeil(length, Layout::kSegmentLength));
+    return hwy::RoundUpTo(hwy::DivCeil(length, segments), kCacheLine);
+  }
+
+  HWY_NOINLINE void RunBlocks(int64_t first, int64_t end, ScaleTotals totals) const {
+    Sums sums;
+    Sums part;
+    BlockFactors factors;
+    for (int64_t index = first; index < end; ++index) {
+      const Block block = layout_.BlockAt(index);
+      if (segments_ == 1) {
+        Measure(block, 0, sums);
+      } else {
+        for (int64_t segment = 0; segment < segments_; ++segment) {
+          Measure(block, segment, part);
+          Merge(block, segment, part, sums);
+        }
+      }
+      ComputeFactors(block, sums, factors);
+      // Last segment first: it is the one most likely to be still in the cache.
+      for (int64_t segment = segments_; segment-- > 0;) Write(block, segment, factors, totals);
+      RedoCarefully(block, factors, totals);
+    }
+    FinishStreaming();
+  }
+
+  HWY_NOINLINE void RunSharingBlocks() const {
+    const std::unique_ptr<Sums[]> parts(new Sums[segments_]);
+    Sums sums;
+    BlockFactors factors;
+    for (int64_t index = 0; index < layout_.block_count(); ++index) {
+      const Block block = layout_.BlockAt(index);
+      RunTasks(call_.pool, segments_,
+               [&](int64_t segment) { Measure(block, segment, parts[segment]); });
+      for (int64_t segment = 0; segment < segments_; ++segment) {
+        Merge(block, segment, parts[segment], sums);
+      }
+      ComputeFactors(block, sums, factors);
+      RunTasks(call_.pool, segments_, [&](int64_t segment) {
+        Write(block, segment, factors, {});
+        FinishStreaming();
+      });
+      RedoCarefully(block, factors, {});
+    }
+  }
+
+  HWY_NOINLINE void Measure(Block block, int64_t segment, Sums& sums) const {
+    const int64_t begin = segment * segment_length_;
+    layout_.Measure(block, begin, std::min(length_, begin + segment_length_), sums);
+  }
+
+  static void Merge(Block block, int64_t segment, const Sums& part, Sums& sums) {
+    if (segment == 0) {
+      sums.squares.Clear(block.count);
+      sums.dot.Clear(block.count);
+    }
+    sums.squares.Add(part.squares, block.count);
+    if constexpr (Pass::kBackward) sums.dot.Add(part.dot, block.count);
+  }
+
+  HWY_NOINLINE void ComputeFactors(Block block, const Sums& sums, BlockFactors& factors) const {
+    const l2norm_problem& problem = call_.problem;
+    const Epsilons<Wide> epsilons{hn::Set(kWide, problem.sum_epsilon),
+                                  hn::Set(kWide, problem.min_norm),
+                                  hn::Set(kWide, problem.norm_epsilon)};
+    factors.Compute(layout_.pass(), sums, block.count, epsilons, [&](auto* tensor, int64_t row) {
+      return layout_.ZeroRows(tensor, block, row);
+    });
+  }
+
+  HWY_NOINLINE void Write(Block block, int64_t segment, const BlockFactors& factors,
+                          ScaleTotals totals) const {
+    const int64_t begin = segment * segment_length_;
+    layout_.Write(block, begin, std::min(length_, begin + segment_length_), factors, totals);
+  }
+
+  void RedoCarefully(Block block, const BlockFactors& factors, ScaleTotals totals) const {
+    for (int64_t i = 0; i < factors.careful_count; ++i) {
+      CarefulRow(call_, layout_.RowOffset(block, factors.careful[i]), totals);
+    }
+  }
+
+  // Other threads see streamed stores only after a fence.
+  void FinishStreaming() const {
+    if (layout_.pass().streams) hwy::FlushStream();
+  }
+
+  const Call& call_;
+  Layout layout_;
+  int64_t length_;
+  int64_t segment_length_;
+  int64_t segments_;
+};
+
+template <class T, bool kBackward, bool kScaled>
+void RunPass(const Call& call) {
+  using Chosen = Pass<T, kBackward, kScaled>;
+  call.problem.inner == 1 ? Kernel<Rows<Chosen>>(call).Run() : Kernel<Columns<Chosen>>(call).Run();
+}
+
+template <class T, bool kBackward>
+void RunDirection(const Call& call) {
+  call.scale == nullptr ? RunPass<T, kBackward, false>(call) : RunPass<T, kBackward, true>(call);
+}
+
+}  // namespace
+
+void Run(const Call& call) {
+  WithElementType(call.problem.type, [&](auto element) {
+    using T = decltype(element);
+    call.dy == nullptr ? RunDirection<T, false>(call) : RunDirection<T, true>(call);
+  });
+}
+
+}  // namespace l2norm::cpu::L2NORM_ISA

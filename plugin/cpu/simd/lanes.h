@@ -1,0 +1,98 @@
+// Moves elements between memory and vectors of the working type: float64 for itself, else float32.
+#ifndef L2NORM_CPU_SIMD_LANES_H_
+#define L2NORM_CPU_SIMD_LANES_H_
+
+#include <hwy/cache_control.h>
+#include <hwy/highway.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#define L2NORM_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace l2norm::cpu::L2NORM_ISA {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+inline constexpr int64_t kCacheLine = 64;
+
+// Sums and the formula are computed in float64 for every type.
+inline constexpr hn::ScalableTag<double> kWide;
+using Wide = hn::Vec<decltype(kWide)>;
+inline constexpr int64_t kWideLanes = hn::MaxLanes(kWide);
+
+// How much of a vector an access covers: Whole, Streamed, or a count of leading lanes.
+struct Whole {};
+struct Streamed : Whole {};  // whole and aligned, and stored past the cache
+
+template <class T>
+struct Lanes {
+  using Work = std::conditional_t<std::is_same_v<T, double>, double, float>;
+  static constexpr hn::ScalableTag<Work> kTag{};
+  using Vector = hn::Vec<decltype(kTag)>;
+  static constexpr int64_t kCount = hn::MaxLanes(kTag);
+
+  // Lanes that `extent` leaves out are zero.
+  template <class Extent>
+  static HWY_INLINE Vector Load(const T* from, Extent extent) {
+    hn::Vec<decltype(kStoredTag)> stored;
+    if constexpr (std::is_integral_v<Extent>) {
+      stored = hn::LoadN(kStoredTag, reinterpret_cast<const Stored*>(from), extent);
+    } else {
+      stored = hn::LoadU(kStoredTag, reinterpret_cast<const Stored*>(from));
+    }
+    if constexpr (std::is_same_v<T, hwy::float16_t> && HWY_ARCH_X86 && HWY_TARGET > HWY_AVX2) {
+      // Without F16C, Highway reads infinity and NaN as numbers from 65536 up.
+      const Vector values = hn::PromoteTo(kTag, hn::BitCast(kElementTag, stored));
+      const auto is_special = hn::Abs(values) >= hn::Set(kTag, 65536);
+      return hn::Or(values, hn::IfThenElseZero(is_special, hn::Inf(kTag)));
+    } else if constexpr (sizeof(T) == 2) {
+      return hn::PromoteTo(kTag, hn::BitCast(kElementTag, stored));
+    } else {
+      return stored;
+    }
+  }
+
+  template <class Extent>
+  static HWY_INLINE void Store(Vector values, T* to, Extent extent) {
+    if constexpr (std::is_integral_v<Extent>) {
+      hn::StoreN(Narrow(values), kStoredTag, reinterpret_cast<Stored*>(to), extent);
+    } else if constexpr (std::is_same_v<Extent, Streamed>) {
+      hn::Stream(Narrow(values), kStoredTag, reinterpret_cast<Stored*>(to));
+    } else {
+      hn::StoreU(Narrow(values), kStoredTag, reinterpret_cast<Stored*>(to));
+    }
+  }
+
+  // Calls visit(index, extent) for each vector of [begin, end).
+  template <class Visit>
+  static HWY_INLINE void ForEach(int64_t begin, int64_t end, const Visit& visit) {
+    for (; begin + kCount <= end; begin += kCount) visit(begin, Whole{});
+    if (begin < end) visit(begin, end - begin);
+  }
+
+ private:
+  using Stored = std::conditional_t<sizeof(T) == 2, uint16_t, T>;
+  static constexpr hn::Rebind<T, hn::ScalableTag<Work>> kElementTag{};
+  static constexpr hn::Rebind<Stored, hn::ScalableTag<Work>> kStoredTag{};
+
+  static HWY_INLINE auto Narrow(Vector values) {
+    if constexpr (std::is_same_v<T, hwy::bfloat16_t>) {
+      // Rounds to nearest in two instructions, ties away from zero. NaN stays NaN, because one
+      // that comes from bfloat16 inputs or from the processor has no low bits to carry.
+      const hn::ScalableTag<uint32_t> words;
+      const hn::ScalableTag<uint16_t> halves;
+      const auto rounded =
+          hn::BitCast(halves, hn::Add(hn::BitCast(words, values), hn::Set(words, 0x8000)));
+      return hn::LowerHalf(hn::ConcatOdd(halves, rounded, rounded));
+    } else if constexpr (std::is_same_v<T, hwy::float16_t>) {
+      return hn::BitCast(kStoredTag, hn::DemoteTo(kElementTag, values));
+    } else {
+      return values;
+    }
+  }
+};
+
+}  // namespace l2norm::cpu::L2NORM_ISA
+
+#endif  // L2NORM_CPU_SIMD_LANES_H_

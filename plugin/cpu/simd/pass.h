@@ -1,0 +1,129 @@
+// The arithmetic on elements, for one type, direction and presence of a scale. The layouts
+// (rows.h, columns.h) decide which elements meet in a vector.
+#ifndef L2NORM_CPU_SIMD_PASS_H_
+#define L2NORM_CPU_SIMD_PASS_H_
+
+#include <algorithm>
+
+#include "cpu/call.h"
+#include "cpu/simd/sums.h"
+
+namespace l2norm::cpu::L2NORM_ISA {
+
+// An output this large would leave the cache before it is read, so it is stored past the cache,
+// which saves reading it first.
+inline constexpr int64_t kStreamedBytes = int64_t{12} << 20;
+// Shorter spans stream only if they are whole cache lines: partial lines cost more than is saved.
+inline constexpr int64_t kRaggedStreamBytes = 1024;
+
+// The rows that are worked on together: `count` of them, the first at element `offset`.
+struct Block {
+  int64_t offset;
+  int64_t count;
+};
+
+template <class T, bool kIsBackward, bool kIsScaled>
+struct Pass {
+  using Element = T;
+  using Io = Lanes<T>;
+  using Work = typename Io::Work;
+  using Vector = typename Io::Vector;
+  static constexpr bool kBackward = kIsBackward;
+  static constexpr bool kScaled = kIsScaled;
+  static constexpr int64_t kInputBytes = sizeof(T) * (kBackward ? 2 : 1);
+
+  const T* dy;
+  const T* x;
+  const T* scale;
+  T* out;
+  int64_t scale_stride;
+  bool streams;
+
+  explicit Pass(const Call& call)
+      : dy(static_cast<const T*>(call.dy)),
+        x(static_cast<const T*>(call.x)),
+        scale(static_cast<const T*>(call.scale)),
+        out(static_cast<T*>(call.out)),
+        scale_stride(call.problem.scale_count > 1 ? 1 : 0),
+        // Streaming regroups lanes by address, which would change how dS is summed.
+        streams(HWY_ARCH_X86 && call.dscale == nullptr &&
+                call.problem.outer * call.problem.length * call.problem.inner >=
+                    kStreamedBytes / int64_t{sizeof(T)}) {}
+
+  static HWY_INLINE Vector Zero() { return hn::Zero(Io::kTag); }
+
+  // The scale of one position along the normalised axes, in every lane.
+  HWY_INLINE Vector ScaleAt(int64_t position) const {
+    if constexpr (!kScaled) return Zero();
+    return hn::Set(Io::kTag, hwy::ConvertScalarTo<Work>(scale[position * scale_stride]));
+  }
+
+  template <class Extent>
+  HWY_INLINE void Accumulate(Moments<Vector>& moments, int64_t at, Extent extent,
+                             Vector scales) const {
+    const Vector values = Io::Load(x + at, extent);
+    moments.squares = hn::MulAdd(values, values, moments.squares);
+    if constexpr (kBackward) {
+      moments.dot = hn::MulAdd(Scaled(Io::Load(dy + at, extent), scales), values, moments.dot);
+    }
+  }
+
+  static HWY_INLINE Moments<Vector> Join(const Moments<Vector>& a, const Moments<Vector>& b) {
+    return {hn::Add(a.squares, b.squares), hn::Add(a.dot, b.dot)};
+  }
+
+  // Stores y or dx, and returns the terms of dS.
+  template <class Extent>
+  HWY_INLINE Vector Write(int64_t at, Extent extent, Vector inverse, Vector projection,
+                          Vector scales) const {
+    const Vector values = Io::Load(x + at, extent);
+    const Vector y = hn::Mul(values, inverse);
+    if constexpr (kBackward) {
+      const Vector upstream = Io::Load(dy + at, extent);
+      const Vector across = hn::NegMulAdd(values, projection, Scaled(upstream, scales));
+      Io::Store(hn::Mul(across, inverse), out + at, extent);
+      return hn::Mul(upstream, y);
+    } else {
+      Io::Store(Scaled(y, scales), out + at, extent);
+      return Zero();
+    }
+  }
+
+  // Calls write(index, extent) for each vector of the `count` elements at `offset`. Meanwhile it
+  // fetches the inputs `ahead` elements on, so that reading overlaps writing as it does in a copy.
+  template <class WriteVector>
+  HWY_INLINE void WriteSpan(int64_t offset, int64_t count, int64_t ahead,
+                            const WriteVector& write) const {
+    const auto step = [&](int64_t index, auto extent) L2NORM_INLINE_LAMBDA {
+      Prefetch(x, offset + index + ahead);
+      if constexpr (kBackward) Prefetch(dy, offset + index + ahead);
+      write(index, extent);
+    };
+    int64_t index = 0;
+    if (streams) {
+      constexpr int64_t kLine = kCacheLine / sizeof(T);
+      const int64_t head = -(reinterpret_cast<uintptr_t>(out + offset) / sizeof(T)) % kLine;
+      if ((head == 0 && count % kLine == 0) || count >= kRaggedStreamBytes / int64_t{sizeof(T)}) {
+        Io::ForEach(0, head, step);
+        const int64_t end = count - (count - head) % kLine;
+        for (index = head; index < end; index += Io::kCount) step(index, Streamed{});
+      }
+    }
+    Io::ForEach(index, count, step);
+  }
+
+ private:
+  static HWY_INLINE Vector Scaled(Vector values, Vector scales) {
+    return kScaled ? hn::Mul(values, scales) : values;
+  }
+
+  // By address, not by pointer: the target may lie past the tensor's end.
+  static HWY_INLINE void Prefetch(const T* tensor, int64_t at) {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(tensor) + at * sizeof(T);
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  }
+};
+
+}  // namespace l2norm::cpu::L2NORM_ISA
+
+#endif  // L2NORM_CPU_SIMD_PASS_H_

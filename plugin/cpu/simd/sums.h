@@ -1,0 +1,107 @@
+// Sums whose error does not grow with the length: a short run of terms is summed in the working
+// type, and the runs in float64, with compensation where that is the working type too.
+#ifndef L2NORM_CPU_SIMD_SUMS_H_
+#define L2NORM_CPU_SIMD_SUMS_H_
+
+#include "cpu/compensated_sum.h"
+#include "cpu/simd/lanes.h"
+
+namespace l2norm::cpu::L2NORM_ISA {
+
+// Terms in a run. As two chains, eight terms see five roundings, which cost y at most 2.5 ULP;
+// rounding 1/d and the product add 1.5. Float64 also rounds in the formula, so it gets three.
+template <class Work>
+inline constexpr int64_t kRunTerms = sizeof(Work) == 4 ? 8 : 4;
+
+// What a row is reduced to: sum(x^2) and, for the gradient, sum(dy * x).
+template <class Value>
+struct Moments {
+  Value squares;
+  Value dot;
+};
+
+// The sum of several runs along one row, still spread over the lanes.
+template <class Work>
+class RunningSum {
+ public:
+  using Vector = typename Lanes<Work>::Vector;
+
+  HWY_INLINE explicit RunningSum(Vector first = hn::Zero(Lanes<Work>::kTag)) : sum_(Widen(first)) {}
+
+  HWY_INLINE void Add(Vector run) {
+    if constexpr (sizeof(Work) == 4) {
+      sum_ = hn::Add(sum_, Widen(run));
+    } else {
+      AddCompensated(sum_, excess_, run);
+    }
+  }
+
+  HWY_INLINE Wide lanes() const { return sum_; }
+
+ private:
+  static HWY_INLINE Wide Widen(Vector run) {
+    if constexpr (sizeof(Work) == 4) {
+      return hn::Add(hn::PromoteLowerTo(kWide, run), hn::PromoteUpperTo(kWide, run));
+    } else {
+      return run;
+    }
+  }
+
+  Wide sum_;
+  Wide excess_ = hn::Zero(kWide);
+};
+
+// Adds each lane of `run` to its own element of `sum`. Only float64 touches `excess`.
+template <class Vector>
+HWY_INLINE void AddLanewise(Vector run, double* sum, double* excess) {
+  if constexpr (sizeof(hn::TFromV<Vector>) == 4) {
+    double* upper = sum + kWideLanes;
+    hn::StoreU(hn::Add(hn::LoadU(kWide, sum), hn::PromoteLowerTo(kWide, run)), kWide, sum);
+    hn::StoreU(hn::Add(hn::LoadU(kWide, upper), hn::PromoteUpperTo(kWide, run)), kWide, upper);
+  } else {
+    Wide sums = hn::LoadU(kWide, sum);
+    Wide excesses = hn::LoadU(kWide, excess);
+    AddCompensated(sums, excesses, run);
+    hn::StoreU(sums, kWide, sum);
+    hn::StoreU(excesses, kWide, excess);
+  }
+}
+
+// Lane i of the result is the sum of the lanes of rows[i], added in the same order for every i.
+template <int64_t kRows = kWideLanes>
+HWY_INLINE Wide SumEachVector(const Wide* rows) {
+  if constexpr (kRows == 1) {
+    return rows[0];
+  } else {
+    const Wide low = SumEachVector<kRows / 2>(rows);
+    const Wide high = SumEachVector<kRows / 2>(rows + kRows / 2);
+    return hn::Add(hn::ConcatEven(kWide, high, low), hn::ConcatOdd(kWide, high, low));
+  }
+}
+
+// One sum for each row of a block.
+template <int64_t kRows>
+struct BlockSum {
+  alignas(kCacheLine) double sum[kRows];
+  alignas(kCacheLine) double excess[kRows];
+
+  HWY_INLINE void Clear(int64_t rows) {
+    // Float32 vectors cover two of these, so clear past the last row.
+    for (int64_t row = 0; row < rows; row += 2 * kWideLanes) {
+      for (const int64_t at : {row, row + kWideLanes}) {
+        hn::Store(hn::Zero(kWide), kWide, sum + at);
+        hn::Store(hn::Zero(kWide), kWide, excess + at);
+      }
+    }
+  }
+
+  HWY_INLINE void Add(const BlockSum& part, int64_t rows) {
+    for (int64_t row = 0; row < rows; row += kWideLanes) {
+      AddLanewise(hn::Load(kWide, part.sum + row), sum + row, excess + row);
+    }
+  }
+};
+
+}  // namespace l2norm::cpu::L2NORM_ISA
+
+#endif  // L2NORM_CPU_SIMD_SUMS_H_

@@ -1,0 +1,39 @@
+// Runs work on the caller's threads, in the floating-point mode that the contract assumes.
+#ifndef L2NORM_CPU_TASKS_H_
+#define L2NORM_CPU_TASKS_H_
+
+#include <cstdint>
+
+#include "core/l2norm_thread_pool.h"
+
+namespace l2norm::cpu {
+
+// Rounds to nearest and keeps subnormals while it lives, whatever the host has set on this thread.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode();
+  ~DefaultFloatMode();
+  DefaultFloatMode(const DefaultFloatMode&) = delete;
+  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
+
+ private:
+  uint64_t hosts_mode_;
+};
+
+using IndexedTask = void (*)(const void* closure, int64_t index);
+
+// Throws if the pool returns without having run them all.
+void RunTasks(const l2norm_thread_pool* pool, int64_t count, IndexedTask task, const void* closure);
+
+// Calls task(i) for each i in [0, count), on this thread if `pool` is null.
+template <class Task>
+void RunTasks(const l2norm_thread_pool* pool, int64_t count, const Task& task) {
+  const IndexedTask invoke = [](const void* closure, int64_t index) {
+    (*static_cast<const Task*>(closure))(index);
+  };
+  RunTasks(pool, count, invoke, &task);
+}
+
+}  // namespace l2norm::cpu
+
+#endif  // L2NORM_CPU_TASKS_H_

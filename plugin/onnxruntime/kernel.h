@@ -1,0 +1,47 @@
+// One node of a session: reads its attributes once, and its tensors on each run.
+#ifndef L2NORM_ONNXRUNTIME_KERNEL_H_
+#define L2NORM_ONNXRUNTIME_KERNEL_H_
+
+#include <string>
+
+#include "core/problem.h"
+#include "onnxruntime/device.h"
+
+namespace l2norm::ort {
+
+// Inputs are [dY], X, [S]; outputs are Y or dX, then dS for a scaled gradient.
+struct Operator {
+  const char* name;
+  bool is_gradient;
+  bool is_scaled;
+
+  size_t input_count() const { return 1 + (is_gradient ? 1 : 0) + (is_scaled ? 1 : 0); }
+  size_t output_count() const { return is_gradient && is_scaled ? 2 : 1; }
+};
+
+// Both methods throw errors that name the node and the cause.
+class Kernel {
+ public:
+  Kernel(const OrtApi& api, const OrtKernelInfo* info, const Operator& op, int32_t type,
+         const Device& device);
+
+  void Compute(OrtKernelContext* context) const;
+  const OrtApi& api() const { return api_; }
+
+ private:
+  float ReadEpsilon(const OrtKernelInfo* info, const char* name) const;
+  void ReadAxes(const OrtKernelInfo* info);
+  bool IsPresent(OrtStatus* status, const char* name, const char* expected) const;
+  [[noreturn]] void Fail(const std::string& cause) const;
+
+  const OrtApi& api_;
+  const Operator& op_;
+  int32_t type_;
+  const Device& device_;
+  std::string node_name_;
+  Attributes attributes_;
+};
+
+}  // namespace l2norm::ort
+
+#endif  // L2NORM_ONNXRUNTIME_KERNEL_H_

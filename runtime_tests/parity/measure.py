@@ -1,0 +1,67 @@
+"""Runs a case on a back end and measures it against the oracle."""
+
+from dataclasses import dataclass
+
+from l2norm import reference
+from runtime_tests.parity import values
+
+DIRECTIONS = ("forward", "gradient")
+
+
+@dataclass(frozen=True)
+class Result:
+    label: str
+    error: float  # forward: ULP; gradient: a share of the kernels' bound
+    allowed: float
+
+
+def kernel_promise(case, direction):
+    if direction == "gradient":
+        return 1
+    return reference.FORWARD_ULP[case.type] + (case.scale is not None and case.dtype.itemsize > 2)
+
+
+def fallback_promise(case, direction):
+    """The kernels' promise, plus what a runtime loses by adding a row's terms one by one."""
+    length = case.extents[1]
+    if direction == "gradient":
+        return 1 + length / reference.GRADIENT_ROUNDOFFS
+    return kernel_promise(case, direction) + (length / 2 if case.dtype.itemsize > 2 else 0)
+
+
+def _check_form(actual, like):
+    assert (actual.dtype, actual.shape) == (like.dtype, like.shape)
+
+
+def _forward_error(run, case, dy, x, scale):
+    y = run(x, scale)
+    _check_form(y, x)
+    return reference.forward_error(y, x, case.attributes, scale)
+
+
+def _gradient_error(run, case, dy, x, scale):
+    dx, dscale = run(dy, x, scale)
+    _check_form(dx, x)
+    error = reference.gradient_error(dx, dy, x, case.attributes, scale)
+    if scale is None:
+        return error
+    _check_form(dscale, scale)
+    return max(error, reference.scale_gradient_error(dscale, dy, x, case.attributes, scale))
+
+
+def measure(backend, case, direction, kinds=None):
+    """One Result for each kind of value."""
+    run = getattr(backend, direction)(case)
+    error_of = _forward_error if direction == "forward" else _gradient_error
+    allowed = (kernel_promise if backend.is_kernel else fallback_promise)(case, direction)
+    return [
+        Result(f"{case}, {kind}", error_of(run, case, *values.make(case, kind)), allowed)
+        for kind in kinds or (values.KINDS if backend.is_kernel else values.MODERATE)
+    ]
+
+
+def assert_promise_kept(backend, cases, direction, kinds=None):
+    results = [result for case in cases for result in measure(backend, case, direction, kinds)]
+    assert results
+    broken = [result for result in results if not result.error <= result.allowed]
+    assert not broken, f"{len(broken)} of {len(results)}:\n" + "\n".join(map(str, broken[:12]))
