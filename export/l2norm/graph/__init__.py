@@ -1,0 +1,25 @@
+"""Finding, fusing and unfusing L2 normalisations in ONNX models. Needs only onnx and onnx-ir."""
+
+from l2norm.graph.fallback import add_functions
+from l2norm.graph.files import load_model, save_model
+from l2norm.graph.fusion import FusePass, fuse, fuse_model
+from l2norm.graph.nodes import node_attributes, our_nodes, read_attributes
+from l2norm.graph.report import Refusal, Report, Site
+from l2norm.graph.unfusion import unfuse, unfuse_model
+
+__all__ = [
+    "FusePass",
+    "Refusal",
+    "Report",
+    "Site",
+    "add_functions",
+    "fuse",
+    "fuse_model",
+    "load_model",
+    "node_attributes",
+    "our_nodes",
+    "read_attributes",
+    "save_model",
+    "unfuse",
+    "unfuse_model",
+]

@@ -1,0 +1,99 @@
+"""What a model must satisfy before it is rewritten, and the limits on size and nesting."""
+
+from graphlib import CycleError, TopologicalSorter
+
+import onnx
+import onnx_ir as ir
+
+from l2norm import spec
+from l2norm.errors import L2NormError
+from l2norm.graph.nodes import all_nodes, node_name, subgraphs, user_functions
+
+MAX_NODES = 2_000_000  # with a function's body counted once for each call
+MAX_NESTING = 24  # control-flow bodies and function calls inside one another
+
+
+def from_proto(proto: onnx.ModelProto) -> ir.Model:
+    """A checked model that shares the proto's weights."""
+    if not isinstance(proto, onnx.ModelProto):
+        raise L2NormError(f"expected an onnx.ModelProto, got {type(proto).__name__}")
+    if not proto.HasField("graph") or not proto.opset_import:
+        raise L2NormError("it has no graph or no opset, so it is truncated or not an ONNX model")
+    _check_size(len(proto.graph.node), 0)
+    if proto.training_info or _has_sparse_initializers(proto.graph):
+        raise L2NormError("it has sparse initializers or training_info, which would be lost")
+    try:
+        model = ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise L2NormError(f"it is not a valid ONNX model: {str(cause)[:200]!r}") from error
+    check_model(model)
+    return model
+
+
+def _has_sparse_initializers(graph: onnx.GraphProto) -> bool:
+    bodies = (a.g for node in graph.node for a in node.attribute if a.type == a.GRAPH)
+    return bool(graph.sparse_initializer) or any(map(_has_sparse_initializers, bodies))
+
+
+def check_model(model: ir.Model) -> None:
+    """Refuse a model that is past the limits, or that uses our domain in a way we do not know."""
+    _check_limits(model)
+    for owner in (model, *model.functions.values()):
+        if (version := owner.opset_imports.get(spec.DOMAIN, spec.VERSION)) > spec.VERSION:
+            raise L2NormError(
+                f"the model uses version {version} of {spec.DOMAIN}, and this release knows "
+                f"version {spec.VERSION}: upgrade l2norm"
+            )
+    for node in all_nodes(model):
+        if node.domain == spec.DOMAIN:
+            _check_signature(node)
+
+
+def _check_signature(node: ir.Node) -> None:
+    if node.op_type not in spec.SIGNATURES:
+        raise L2NormError(f"{spec.DOMAIN} has no operator {node.op_type!r}: upgrade l2norm")
+    inputs, outputs = spec.SIGNATURES[node.op_type]
+    if (len(node.inputs), len(node.outputs)) != (len(inputs), len(outputs)) or None in node.inputs:
+        raise L2NormError(
+            f"{node.op_type} node {node_name(node)!r} must have the inputs {', '.join(inputs)} "
+            f"and the outputs {', '.join(outputs)}"
+        )
+
+
+def _check_size(nodes: int, nesting: int) -> None:
+    if nodes > MAX_NODES:
+        raise L2NormError(f"the model has more than {MAX_NODES:,} nodes, which is the limit")
+    if nesting > MAX_NESTING:
+        raise L2NormError(f"bodies and functions nest more than {MAX_NESTING} deep, the limit")
+
+
+def _check_limits(model: ir.Model) -> None:
+    """Each function is measured once, so calls that multiply are refused without following them."""
+    functions = {function.identifier(): function for function in user_functions(model)}
+    measured: dict[ir.OperatorIdentifier, tuple[int, int]] = {}
+
+    def measure(graph: ir.Graph, level: int) -> tuple[int, int]:
+        _check_size(0, level)
+        nodes, nesting = len(graph), 0
+        for node in graph:
+            inner = [measure(body, level + 1) for body in subgraphs(node)]
+            if node.op_identifier() in measured:
+                inner.append(measured[node.op_identifier()])
+            for inner_nodes, inner_nesting in inner:
+                nodes, nesting = nodes + inner_nodes, max(nesting, inner_nesting + 1)
+        _check_size(nodes, nesting)
+        return nodes, nesting
+
+    callees = {
+        identifier: {node.op_identifier() for node in function.all_nodes()} & functions.keys()
+        for identifier, function in functions.items()
+    }
+    try:
+        for identifier in TopologicalSorter(callees).static_order():
+            measured[identifier] = measure(functions[identifier].graph, 0)
+    except CycleError as error:
+        raise L2NormError(f"the local function {error.args[1][0][1]!r} calls itself") from error
+    measure(model.graph, 0)

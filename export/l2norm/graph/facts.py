@@ -1,0 +1,349 @@
+"""What is known about each value before the model runs: its type, shape and contents.
+
+Inference goes node by node, so that it sees folded constants, reads no weights, writes nothing
+into the model and loses only one node to an operator that it does not know.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import count
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from l2norm import spec
+from l2norm.graph import constants
+from l2norm.graph.tensors import read_tensor
+
+Dim = int | str  # equal names are equal sizes; a size that has no name gets one with a "#"
+Shape = tuple[Dim, ...]
+Attributes = Mapping[str, Any]
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+_PLACEHOLDER_DIMS = frozenset({"", "?", "-1", "None", "unk", "unknown", "dynamic"})
+_RANDOM_PREFIXES = ("Random", "Bernoulli", "Multinomial", "Dropout")
+_MAX_INDEX_ELEMENTS = 64
+_READABLE = frozenset(
+    map(ir.DataType, (*spec.TYPES.values(), ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL))
+)
+# Operator -> which of its inputs is the shape of its output.
+_SHAPE_INPUT = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Fact:
+    """Values that are computed in the same way from the same inputs share one Fact."""
+
+    dtype: ir.DataType | None = None
+    shape: Shape | None = None
+    data: np.ndarray | None = None
+    fill: float | None = None  # the value of every element, if they are all alike
+    is_constant: bool = False
+    shape_of: "Fact | None" = None  # set on the whole result of a Shape node
+
+    @property
+    def ints(self) -> list[int] | None:
+        """The contents as a list of indices."""
+        if self.data is None or self.data.dtype.kind not in "iu":
+            return None
+        return self.data.ravel().tolist()
+
+
+_ABSENT = Fact(is_constant=True)
+_Inferred = tuple[ir.DataType | None, tuple[Dim | None, ...] | None]
+
+
+@cache
+def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op_type, opset)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+
+
+def _tensor_type(value: ir.Value) -> _Inferred:
+    if value.type is not None and not isinstance(value.type, ir.TensorType):
+        return None, None
+    dtype = value.dtype or None
+    if value.shape is None:
+        return dtype, None
+    return dtype, tuple(_dim(dim if isinstance(dim, int) else dim.value) for dim in value.shape)
+
+
+def _dim(dim: Dim | None) -> Dim | None:
+    return None if dim in _PLACEHOLDER_DIMS or (isinstance(dim, int) and dim < 0) else dim
+
+
+def _proto_type(proto: onnx.TypeProto | None) -> _Inferred:
+    if proto is None or not proto.tensor_type.elem_type:
+        return None, None
+    tensor = proto.tensor_type
+    dims = (d.dim_value if d.HasField("dim_value") else d.dim_param for d in tensor.shape.dim)
+    shape = tuple(map(_dim, dims)) if tensor.HasField("shape") else None
+    return ir.DataType(tensor.elem_type), shape
+
+
+def _hashable(attribute: Any) -> Hashable:
+    if isinstance(attribute, int | float | str | bytes):
+        return attribute
+    if isinstance(attribute, list | tuple):
+        return tuple(map(_hashable, attribute))
+    if isinstance(attribute, ir.Tensor | ir.serde.TensorProtoTensor) and attribute.size == 1:
+        return attribute.dtype, tuple(attribute.numpy().flat)
+    return object()  # equal to nothing else
+
+
+def _indices(fact: Fact) -> np.ndarray | None:
+    """Contents that may decide an output's shape."""
+    if constants.is_symbolic(fact.data) or fact.data is None:
+        return None
+    return fact.data if fact.data.size <= _MAX_INDEX_ELEMENTS else None
+
+
+def _static(shape: Shape | None) -> tuple[int, ...] | None:
+    """The shape, if it is fixed and small enough to fold."""
+    sizes = tuple(dim for dim in shape or () if isinstance(dim, int))
+    return sizes if sizes == shape and math.prod(sizes) <= constants.MAX_ELEMENTS else None
+
+
+def _fill(data: np.ndarray | None) -> float | None:
+    if data is None or constants.is_symbolic(data) or not data.size:
+        return None
+    first = data.flat[0]
+    return float(first) if data.size == 1 or (data == first).all() else None
+
+
+def broadcast_dims(a: Sequence[Any], b: Sequence[Any]) -> tuple[Dim | None, ...]:
+    """The sizes of a broadcast result, with None where they are not known."""
+
+    def larger(x: Dim | None, y: Dim | None) -> Dim | None:
+        if x == y or 1 in (x, y):
+            return y if x == 1 else x
+        return next((dim for dim in (x, y) if isinstance(dim, int)), None)
+
+    rank = max(len(a), len(b))
+    return tuple(map(larger, (1,) * (rank - len(a)) + (*a,), (1,) * (rank - len(b)) + (*b,)))
+
+
+def _reshaped(source: Shape | None, target: Sequence[Any], keep_zero: bool) -> tuple[Any, ...]:
+    dims = list(target)
+    for axis, dim in enumerate(dims):
+        if dim == 0 and not keep_zero:
+            dims[axis] = source[axis] if source and axis < len(source) else None
+    if -1 in dims and source is not None and None not in dims:
+        others = Counter(dim for dim in dims if dim != -1)
+        rest: list[Any] = [*(Counter(source) - others).elements()]
+        divisors: list[Any] = [*(others - Counter(source)).elements()]
+        names = [dim for dim in rest if isinstance(dim, str)]
+        size = math.prod(dim for dim in rest if isinstance(dim, int))
+        if all(isinstance(dim, int) and dim > 0 for dim in divisors):
+            if not names:
+                dims[dims.index(-1)] = size // math.prod(divisors)
+            elif len(names) == 1 and size == math.prod(divisors):
+                dims[dims.index(-1)] = names[0]
+    return tuple(map(_dim, dims))
+
+
+class Facts:
+    """Filled in topological order: `add_input` and `add_tensor` first, then `add_node`."""
+
+    def __init__(self, opset: int) -> None:
+        self._opset = opset
+        self._known: dict[ir.Value | None, Fact] = {None: _ABSENT}
+        self._computed: dict[Hashable, list[Fact]] = {}
+        self._literals: dict[Hashable, Fact] = {}
+        self._inferred: dict[Hashable, list[_Inferred]] = {}
+        self._numbers = count()
+
+    def __getitem__(self, value: ir.Value | None) -> Fact:
+        if value not in self._known:
+            assert value is not None
+            self.add_input(value)
+        return self._known[value]
+
+    def __setitem__(self, value: ir.Value, fact: Fact) -> None:
+        self._known[value] = fact
+
+    def add_input(
+        self, value: ir.Value, dtype: ir.DataType | None = None, shape: Shape | None = None
+    ) -> None:
+        """Record a value whose contents come only at run time."""
+        self[value] = Fact(*self._merge((dtype, shape), value))
+
+    def add_tensor(self, value: ir.Value, tensor: ir.TensorProtocol) -> None:
+        """Record a constant, and read it if it is small."""
+        shape = tensor.shape.numpy()
+        is_external = isinstance(tensor, ir.ExternalTensor)
+        if (
+            tensor.dtype not in _READABLE
+            or tensor.size > (_MAX_INDEX_ELEMENTS if is_external else constants.MAX_ELEMENTS)
+            or (isinstance(tensor, ir.ExternalTensor) and not tensor.base_dir)
+        ):
+            self[value] = Fact(tensor.dtype, shape, is_constant=True)
+            return
+        array = read_tensor(tensor).numpy()
+        key = (tensor.dtype, shape, array.tobytes())
+        if key not in self._literals:
+            data = constants.working_array(array, tensor.dtype)
+            self._literals[key] = Fact(tensor.dtype, shape, data, _fill(data), is_constant=True)
+        self[value] = self._literals[key]
+
+    def add_node(self, node: ir.Node, attributes: Attributes) -> None:
+        """Record the outputs of a node that has no body."""
+        inputs = [self[value] for value in node.inputs]
+        if node.domain == spec.DOMAIN:
+            for output, like in zip(node.outputs, (inputs[0], inputs[-1]), strict=False):
+                self.add_input(output, like.dtype, like.shape)
+        elif node.domain not in STANDARD_DOMAINS:
+            for output in node.outputs:
+                self.add_input(output)
+        elif node.op_type == "Constant":
+            self._add_constant(node.outputs[0], attributes)
+        elif node.op_type == "Identity" and inputs and inputs[0].shape is not None:
+            self[node.outputs[0]] = inputs[0]
+        else:
+            settings = tuple((name, _hashable(value)) for name, value in attributes.items())
+            operation = (node.op_type, settings, len(node.outputs))
+            key = object() if node.op_type.startswith(_RANDOM_PREFIXES) else (operation, *inputs)
+            if key not in self._computed:
+                types = self._infer(operation, node, attributes, inputs)
+                self._computed[key] = [
+                    _fold(node.op_type, attributes, inputs, Fact(*self._merge(inferred, output)))
+                    for inferred, output in zip(types, node.outputs, strict=True)
+                ]
+            self._known.update(zip(node.outputs, self._computed[key], strict=True))
+
+    def _add_constant(self, value: ir.Value, attributes: Attributes) -> None:
+        name, content = next(iter(attributes.items()), ("", None))
+        if name.startswith(("value_float", "value_int")):
+            dtype = np.float32 if name.startswith("value_float") else np.int64
+            self.add_tensor(value, ir.Tensor(np.array(content, dtype)))
+        elif name == "value":
+            self.add_tensor(value, content)
+        else:
+            self.add_input(value)
+
+    def _merge(self, inferred: _Inferred, value: ir.Value) -> tuple[Any, Shape | None]:
+        """The file's own annotations go stale when it is edited, so they only fill the gaps."""
+        dtype, shape = inferred
+        declared_dtype, declared = _tensor_type(value)
+        if shape is None:
+            shape = declared
+        elif declared is not None and len(declared) == len(shape):
+            shape = tuple(
+                theirs if ours is None else ours
+                for ours, theirs in zip(shape, declared, strict=True)
+            )
+        if shape is None:
+            return dtype or declared_dtype, None
+        named = tuple(f"#{next(self._numbers)}" if dim is None else dim for dim in shape)
+        return dtype or declared_dtype, named
+
+    def _infer(
+        self, operation: Hashable, node: ir.Node, attributes: Attributes, inputs: Sequence[Fact]
+    ) -> list[_Inferred]:
+        signature = [
+            (fact is _ABSENT, fact.dtype, fact.shape, None if data is None else data.tobytes())
+            for fact, data in zip(inputs, map(_indices, inputs), strict=True)
+        ]
+        key = (operation, *signature)
+        if key not in self._inferred:
+            self._inferred[key] = self._ask_onnx(node, attributes, inputs)
+        types = self._inferred[key]
+        position = _SHAPE_INPUT.get(node.op_type, len(inputs))
+        if position >= len(inputs) or (target := _elements(inputs[position])) is None:
+            return types
+        # ONNX does not follow named sizes through Shape, Gather and Concat; we do.
+        source, dims = inputs[0].shape, target.ravel().tolist()
+        if node.op_type == "Reshape":
+            return [(inputs[0].dtype, _reshaped(source, dims, attributes.get("allowzero", False)))]
+        if node.op_type == "Expand":
+            return [(inputs[0].dtype, None if source is None else broadcast_dims(source, dims))]
+        return [(types[0][0], tuple(dims))]
+
+    def _ask_onnx(
+        self, node: ir.Node, attributes: Attributes, inputs: Sequence[Fact]
+    ) -> list[_Inferred]:
+        unknown: list[_Inferred] = [(None, None)] * len(node.outputs)
+        schema = _schema(node.op_type, self._opset)
+        present = {f"in{index}": fact for index, fact in enumerate(inputs) if fact is not _ABSENT}
+        if schema is None:
+            return unknown
+        if not all(fact.dtype for fact in present.values()):
+            return [(_output_dtype(schema, attributes, inputs), None), *unknown[1:]]
+        proto = onnx.NodeProto(
+            op_type=node.op_type,
+            input=["" if fact is _ABSENT else f"in{index}" for index, fact in enumerate(inputs)],
+            output=[f"out{index}" if out.name else "" for index, out in enumerate(node.outputs)],
+        )
+        for name, value in attributes.items():
+            attribute = ir.Attr(name, node.attributes[name].type, value)
+            ir.serde.serialize_attribute_into(proto.attribute.add(), attribute)
+        types, data = {}, {}
+        for name, fact in present.items():
+            assert fact.dtype is not None
+            types[name] = onnx.helper.make_tensor_type_proto(fact.dtype, fact.shape)
+            if (array := _indices(fact)) is not None:
+                with np.errstate(all="ignore"):
+                    data[name] = onnx.numpy_helper.from_array(array.astype(fact.dtype.numpy()))
+        imports = [onnx.OperatorSetIdProto(version=self._opset)]
+        try:
+            found = onnx.shape_inference.infer_node_outputs(
+                schema, proto, types, data, opset_imports=imports
+            )
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+            return unknown
+        return [_proto_type(found.get(name)) for name in proto.output]
+
+
+def _output_dtype(
+    schema: onnx.defs.OpSchema, attributes: Attributes, inputs: Sequence[Fact]
+) -> ir.DataType | None:
+    """After an unknown operator, a type is known again from any input that must share it."""
+    if schema.name == "Cast":
+        return ir.DataType(attributes["to"])
+    formal = [parameter.type_str for parameter in schema.inputs]
+    for index, fact in enumerate(inputs):
+        if fact.dtype and formal[min(index, len(formal) - 1)] == schema.outputs[0].type_str:
+            return fact.dtype
+    return None
+
+
+def _elements(fact: Fact) -> np.ndarray | None:
+    """The contents, or placeholders for them if this may be part of a shape."""
+    if fact.data is None and fact.dtype in (ir.DataType.INT32, ir.DataType.INT64):
+        shape = _static(fact.shape)
+        if shape is not None and math.prod(shape) <= _MAX_INDEX_ELEMENTS:
+            return np.full(shape, None)
+    return fact.data
+
+
+def _fold(op_type: str, attributes: Attributes, inputs: Sequence[Fact], result: Fact) -> Fact:
+    """Add a node's contents to its result's type and shape."""
+    if not inputs or op_type.startswith(_RANDOM_PREFIXES):
+        return result
+    if op_type == "Shape":
+        part = slice(attributes.get("start") or None, attributes.get("end"))
+        source = inputs[0].shape
+        data = None if source is None else constants.shape_array(source[part])
+        whole = inputs[0] if part == slice(None) else None
+        is_known = not constants.is_symbolic(data)
+        return replace(result, data=data, fill=_fill(data), is_constant=is_known, shape_of=whole)
+    is_constant = all(fact.is_constant for fact in inputs[: 1 if op_type == "CastLike" else None])
+    data = fill = None
+    if op_type in constants.FOLDABLE and result.dtype in _READABLE:
+        if (shape := _static(result.shape)) is not None:
+            arrays = [_elements(fact) for fact in inputs]
+            data = constants.evaluate(op_type, arrays, attributes, result.dtype, shape)
+        elif op_type == "ConstantOfShape" or inputs[0].fill is not None:
+            fills = [None if fact.fill is None else np.array(fact.fill) for fact in inputs]
+            if result.dtype.is_floating_point():
+                fill = _fill(constants.evaluate(op_type, fills, attributes, result.dtype, None))
+    if data is not None:
+        fill, is_constant = _fill(data), is_constant or not constants.is_symbolic(data)
+    return Fact(result.dtype, result.shape, data, fill, is_constant)

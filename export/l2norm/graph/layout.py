@@ -1,0 +1,240 @@
+"""Where each axis of the normalised tensor x has gone, in a tensor computed from x."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from l2norm.graph.facts import Dim, Fact, Shape, broadcast_dims
+
+# Stands in for an unknown rank: so large that axes counted from the two ends never meet.
+_ANY_RANK = 32
+
+
+class MismatchError(Exception):
+    """Why a chain is not the operator's formula. The message completes a refusal."""
+
+
+class Axis(NamedTuple):
+    """One axis of a derived tensor."""
+
+    sources: tuple[
+        int, ...
+    ]  # the axes of x merged into it; none if the tensor is constant along it
+    size: Dim | None
+
+
+_UNIT = Axis((), 1)
+
+
+def _positions(axes: Iterable[int], rank: int) -> list[int]:
+    if not all(-rank <= axis < rank for axis in axes):
+        raise MismatchError("an axis is out of range")
+    return sorted({axis % rank for axis in axes})
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """The axes of a tensor that was computed from `x`."""
+
+    x: Fact
+    x_shape: Shape
+    axes: tuple[Axis, ...]
+
+    @classmethod
+    def of(cls, x: Fact) -> "Layout":
+        """The layout of x itself."""
+        shape = x.shape
+        if shape is None:
+            shape = tuple(f"#{id(x)}.{axis}" for axis in range(_ANY_RANK))
+        return cls(x, shape, tuple(Axis((axis,), size) for axis, size in enumerate(shape)))
+
+    @property
+    def has_rank(self) -> bool:
+        """Whether the rank is known."""
+        return self.x.shape is not None
+
+    @property
+    def sizes(self) -> tuple[Dim | None, ...]:
+        """The derived tensor's shape."""
+        return tuple(axis.size for axis in self.axes)
+
+    def _with(self, axes: Iterable[Axis]) -> "Layout":
+        return Layout(self.x, self.x_shape, tuple(axes))
+
+    def _long(self, sources: Iterable[int]) -> tuple[int, ...]:
+        """An axis of length 1 may be anywhere."""
+        return tuple(source for source in sources if self.x_shape[source] != 1)
+
+    def _need_rank(self) -> None:
+        if not self.has_rank:
+            raise MismatchError("the input's rank is unknown, so its axes cannot be followed")
+
+    def _take(self, axes: Sequence[int] | None) -> list[int]:
+        if axes is None:
+            self._need_rank()
+            return list(range(len(self.axes)))
+        return _positions(axes, len(self.axes))
+
+    def reduce(self, axes: Sequence[int] | None, keep: bool) -> tuple["Layout", frozenset[int]]:
+        """The layout after a reduction (over everything, for None) and the axes of x that it sums."""
+        taken = self._take(axes)
+        if any(not self.axes[i].sources and self.axes[i].size != 1 for i in taken):
+            raise MismatchError("the sum runs over repeated values")
+        kept = [
+            _UNIT if i in taken else a for i, a in enumerate(self.axes) if keep or i not in taken
+        ]
+        return self._with(kept), frozenset(s for i in taken for s in self.axes[i].sources)
+
+    def contract(self, equation: str) -> tuple["Layout", frozenset[int]]:
+        """As `reduce`, for an Einsum of a tensor with itself."""
+        terms = re.fullmatch(r"((?:\.\.\.)?(\w*)),\1->(?:\.\.\.)?(\w*)", equation.replace(" ", ""))
+        if terms and len(set(terms[2])) == len(terms[2]) and equation.count("...") in (0, 3):
+            labels, kept = terms[2], terms[3]
+            if [label for label in labels if label in kept] == list(kept):
+                axes = [i - len(labels) for i, label in enumerate(labels) if label not in kept]
+                return self.reduce(axes, keep=False)
+        raise MismatchError("an Einsum is not a plain sum of squares")
+
+    def transpose(self, permutation: Sequence[int] | None) -> "Layout":
+        """The layout after Transpose."""
+        self._need_rank()
+        if permutation is None:
+            return self._with(reversed(self.axes))
+        if sorted(permutation) != list(range(len(self.axes))):
+            raise MismatchError("a Transpose does not fit its input")
+        return self._with(self.axes[axis] for axis in permutation)
+
+    def unsqueeze(self, axes: Sequence[int]) -> "Layout":
+        """The layout after Unsqueeze."""
+        result = list(self.axes)
+        for position in _positions(axes, len(result) + len(axes)):
+            result.insert(position, _UNIT)
+        return self._with(result)
+
+    def squeeze(self, axes: Sequence[int]) -> "Layout":
+        """The layout after Squeeze."""
+        dropped = self._take(axes)
+        if any(self.axes[position].size != 1 for position in dropped):
+            raise MismatchError("a Squeeze drops an axis that may be longer than 1")
+        return self._with(axis for i, axis in enumerate(self.axes) if i not in dropped)
+
+    def broadcast(self, shape: Sequence[Any] | None) -> "Layout":
+        """The layout after broadcasting against a tensor of this shape."""
+        if shape is None:
+            raise MismatchError("it is broadcast to a shape that is not known")
+        if 1 < len(shape) < _ANY_RANK or (len(shape) == 1 and len(self.axes) != _ANY_RANK):
+            self._need_rank()  # the result might have more axes than x
+        sizes = broadcast_dims(self.sizes, shape)
+        padded = (_UNIT,) * (len(sizes) - len(self.axes)) + self.axes
+        return self._with(
+            Axis(axis.sources if size == axis.size else self._long(axis.sources), size)
+            for axis, size in zip(padded, sizes, strict=True)
+        )
+
+    def tile(self, repeats: Sequence[Any] | None) -> "Layout":
+        """The layout after Tile, which broadcasts if it repeats only axes of length 1."""
+        self._need_rank()
+        if repeats is None or len(repeats) != len(self.axes):
+            raise MismatchError("it is repeated an unknown number of times")
+        if any(1 not in pair for pair in zip(repeats, self.sizes, strict=True)):
+            raise MismatchError("it is repeated along an axis that is not normalised")
+        return self.broadcast(repeats)
+
+    def reshape(self, shape: Shape | None) -> "Layout":
+        """The layout after a reshape that only merges whole axes of x, or splits them again."""
+        self._need_rank()
+        failure = MismatchError("a Reshape mixes the axes, or its shape is not known")
+        if shape is None or any(axis.size != 1 and not self._is_whole(axis) for axis in self.axes):
+            raise failure
+        sources = list(self._long(source for axis in self.axes for source in axis.sources))
+        open_axes = [position for position, size in enumerate(shape) if size != 1]
+        groups: dict[int, tuple[int, ...]] = {}
+        for end in (0, -1):
+            while len(open_axes) > 1 and (run := self._run(sources, shape[open_axes[end]], end)):
+                groups[open_axes.pop(end)] = run
+                sources = [source for source in sources if source not in run]
+        if len(open_axes) > 1 or (sources and not open_axes):
+            raise failure
+        # The last open axis must hold all that is left, whatever its size is called.
+        groups.update((position, tuple(sources)) for position in open_axes)
+        return self._with(self._merged(groups.get(i, ()), size) for i, size in enumerate(shape))
+
+    def _is_whole(self, axis: Axis) -> bool:
+        sources = self._long(axis.sources)
+        if len(sources) == 1:
+            return axis.size == self.x_shape[sources[0]]
+        return bool(sources) and axis.size is not None
+
+    def _merged(self, sources: tuple[int, ...], size: Dim) -> Axis:
+        if len(sources) > 1:
+            return Axis(sources, size)
+        return Axis(sources, self.x_shape[sources[0]]) if sources else _UNIT
+
+    def _run(self, sources: Sequence[int], size: Dim, end: int) -> tuple[int, ...]:
+        """The axes of x at this end of `sources` whose sizes multiply to `size`."""
+        product = 1
+        for length in range(1, len(sources) + 1):
+            run = tuple(sources[:length] if end == 0 else sources[-length:])
+            dim = self.x_shape[run[-1 - end]]
+            if isinstance(dim, str):
+                return run if length == 1 and dim == size else ()
+            if (product := product * dim) == size:
+                return run
+        return ()
+
+    def is_like(self, other: "Layout") -> bool:
+        """Whether the same element of x is at the same place in both."""
+        return (
+            self.x is other.x
+            and self.sizes == other.sizes
+            and all(
+                self._long(ours.sources) == self._long(theirs.sources)
+                for ours, theirs in zip(self.axes, other.axes, strict=True)
+            )
+        )
+
+    def normalised_span(self, norm: "Layout", summed: frozenset[int]) -> range:
+        """Which of our axes a norm with this layout normalises, when broadcast against us."""
+        if len(norm.axes) > len(self.axes):
+            raise MismatchError("the result has more axes than the input")
+        padded = (_UNIT,) * (len(self.axes) - len(norm.axes)) + norm.axes
+        for ours, theirs in zip(self.axes, padded, strict=True):
+            sources = self._long(ours.sources)
+            if self._long(theirs.sources) != (() if summed.issuperset(sources) else sources):
+                raise MismatchError("the norm is broadcast along other axes than it was taken over")
+            if theirs.size not in (1, ours.size) or theirs.size is None:
+                raise MismatchError("the norm is expanded to a shape that may not be the input's")
+        positions = [i for i, a in enumerate(self.axes) if a.sources and self._covers(summed, a)]
+        if not positions:
+            raise MismatchError("the norm is taken over no axis, or one of length 1")
+        span = range(positions[0], positions[-1] + 1)
+        if any(i not in positions and self.axes[i].size != 1 for i in span):
+            raise MismatchError("the normalised axes are not adjacent")
+        return span
+
+    def _covers(self, summed: frozenset[int], axis: Axis) -> bool:
+        return summed.issuperset(self._long(axis.sources) or axis.sources)
+
+    def spell(self, span: range) -> tuple[int, ...]:
+        """The `axes` attribute: trailing axes count from the end, as do those that came so."""
+        rank = len(self.axes)
+        from_end = span.stop == rank if self.has_rank else span.start >= _ANY_RANK // 2
+        return tuple(axis - rank if from_end else axis for axis in span)
+
+    def _pad(self, shape: Shape | None) -> Shape | None:
+        """The shape at our rank, unless it might have more axes than we do."""
+        if shape is None or len(shape) > (len(self.axes) if self.has_rank else 1):
+            return None
+        return (1,) * (len(self.axes) - len(shape)) + shape
+
+    def contains(self, shape: Shape | None) -> bool:
+        """Whether broadcasting against this shape leaves ours as it is."""
+        padded = self._pad(shape)
+        return padded is not None and broadcast_dims(self.sizes, padded) == self.sizes
+
+    def fits_scale(self, shape: Shape | None, axes: Sequence[int]) -> bool:
+        """Whether a factor of this shape holds one value, or one per position along `axes`."""
+        span = self._take(axes)
+        per_position = tuple(a.size if i in span else 1 for i, a in enumerate(self.axes))
+        return self._pad(shape) in (per_position, (1,) * len(self.axes))

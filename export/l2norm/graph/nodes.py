@@ -1,0 +1,91 @@
+"""Reading and writing the nodes of our domain, and walking a model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import onnx_ir as ir
+
+from l2norm import spec
+from l2norm.errors import L2NormError
+
+
+def stash_type(dtype: ir.DataType | None) -> ir.DataType:
+    """The type that the fallback computes in."""
+    return ir.DataType.DOUBLE if dtype == ir.DataType.DOUBLE else ir.DataType.FLOAT
+
+
+def node_attributes(attributes: spec.Attributes, dtype: ir.DataType | None) -> dict[str, Any]:
+    """Every attribute that a tool writes on a node whose tensors have this type."""
+    return {
+        "axes": list(attributes.axes),
+        **{name: float(getattr(attributes, name)) for name in spec.EPSILONS},
+        "stash_type": int(stash_type(dtype)),
+        "plugin_namespace": spec.DOMAIN,
+    }
+
+
+def read_attributes(node: ir.Node) -> spec.Attributes:
+    """A node's axes and epsilons, with the defaults for those that it omits."""
+    try:
+        axes = tuple(node.attributes.get_ints("axes", spec.Attributes.axes))
+        epsilons = (node.attributes.get_float(name, 0.0) for name in spec.EPSILONS)
+        return spec.Attributes(axes, *epsilons)
+    except (L2NormError, TypeError) as error:
+        raise L2NormError(f"{node.op_type} node {node_name(node)!r}: {error}") from error
+
+
+def node_name(node: ir.Node) -> str:
+    """What to call a node in a message: names are optional in ONNX."""
+    return node.name or node.outputs[0].name or node.op_type
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    """The bodies of a control-flow node."""
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
+            yield attribute.value
+        elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
+            yield from attribute.value
+
+
+def user_functions(model: ir.Model) -> list[ir.Function]:
+    """The model's local functions, without our fallbacks."""
+    return [function for function in model.functions.values() if function.domain != spec.DOMAIN]
+
+
+def all_graphs(model: ir.Model) -> list[ir.Graph]:
+    """The main graph, the user's functions and every body in them, each after its parent."""
+    graphs = [model.graph, *(function.graph for function in user_functions(model))]
+    for graph in graphs:
+        graphs.extend(body for node in graph for body in subgraphs(node))
+    return graphs
+
+
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    """Every node of `all_graphs`."""
+    return (node for graph in all_graphs(model) for node in graph)
+
+
+def our_nodes(model: ir.Model) -> list[ir.Node]:
+    """Every node of our domain, wherever it is nested."""
+    return [node for node in all_nodes(model) if node.domain == spec.DOMAIN]
+
+
+class Names:
+    """Hands out names that no node or value has, in any scope of the model."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._count = 0
+        self._taken: set[str | None] = set()
+        for graph in all_graphs(model):
+            self._taken.update(graph.initializers, (value.name for value in graph.inputs))
+            for node in graph:
+                self._taken.update((node.name, *(value.name for value in node.outputs)))
+
+    def give(self, node: ir.Node, stem: str) -> ir.Node:
+        """Name a new node and its one output."""
+        while (name := f"{stem}_{node.op_type}_{self._count}") in self._taken:
+            self._count += 1
+        self._taken.add(name)
+        node.name = node.outputs[0].name = name
+        return node

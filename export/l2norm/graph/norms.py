@@ -1,0 +1,178 @@
+"""The algebra of the matcher: expressions that stay in the form of the operator's formula.
+
+Each method gives the expression after one more arithmetic step, or raises MismatchError.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from l2norm.graph.layout import Layout, MismatchError
+
+_FLOAT32_MAX = 3.4e38  # exporters write "no upper bound" as the largest float
+MAX_FACTORS = 4
+DIFFERENT_NORMS = "it combines two different norms"
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """The elements of x, perhaps rearranged, widened or with other signs: it has x's norm."""
+
+    layout: Layout
+    signs: frozenset[str] = frozenset()  # which of Abs, and then Neg, were applied
+
+
+@dataclass(frozen=True, slots=True)
+class Power:
+    """|x| ** exponent + offset."""
+
+    layout: Layout
+    exponent: float
+    offset: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Flawed:
+    """Something computed from a norm of x that our operator cannot express."""
+
+    layout: Layout
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    """coefficient * factors * d ** exponent, with d the formula's denominator over `summed`."""
+
+    layout: Layout
+    summed: frozenset[int]
+    exponent: float
+    sum_epsilon: float = 0.0
+    min_norm: float = 0.0
+    norm_epsilon: float = 0.0
+    coefficient: float = 1.0
+    factors: tuple[ir.Value, ...] = ()
+    replaces_zero: bool = False  # the chain puts another value in the place of d = 0
+    in_double: bool = False
+
+    @property
+    def epsilons(self) -> tuple[float, float, float]:
+        """In the order of `spec.EPSILONS`."""
+        return self.sum_epsilon, self.min_norm, self.norm_epsilon
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is a power of the bare norm."""
+        return not (any(self.epsilons) or self.factors or self.replaces_zero)
+
+    def has_same_denominator(self, other: "Norm") -> bool:
+        """Whether both are powers of one d."""
+        ours, theirs = ((n.summed, n.epsilons, n.replaces_zero) for n in (self, other))
+        return ours == theirs and self.layout.is_like(other.layout)
+
+    def _need_no_factors(self) -> None:
+        if self.factors:
+            raise MismatchError("the norm is combined with a tensor that is not a constant")
+
+    def _need_guardable(self, constant: float) -> None:
+        self._need_no_factors()
+        if self.replaces_zero or self.coefficient < 0 or math.isnan(constant):
+            raise MismatchError("the norm's guards do not reduce to the operator's epsilons")
+
+    def power(self, exponent: float) -> "Norm":
+        """self ** exponent."""
+        self._need_no_factors()
+        if not exponent or not math.isfinite(exponent) or (self.coefficient < 0 and exponent % 1):
+            raise MismatchError(f"the norm is raised to the power {exponent:g}")
+        coefficient = self.coefficient**exponent
+        return replace(self, exponent=self.exponent * exponent, coefficient=coefficient)
+
+    def times(self, constant: float) -> "Norm":
+        """self * constant."""
+        if constant != 1 and self.exponent == 2:
+            raise MismatchError("the sum of squares is scaled before the root, as in RMSNorm")
+        if not 0 < abs(coefficient := self.coefficient * constant) < math.inf:
+            raise MismatchError(f"the norm is multiplied by {constant:g}")
+        return replace(self, coefficient=coefficient)
+
+    def times_tensor(self, factor: ir.Value) -> "Norm":
+        """self * factor."""
+        if self.exponent != -1 or len(self.factors) == MAX_FACTORS:
+            raise MismatchError("the norm is multiplied by a tensor that is not a constant")
+        return replace(self, factors=(*self.factors, factor))
+
+    def times_norm(self, other: "Norm") -> "Norm":
+        """self * other."""
+        other._need_no_factors()
+        if not self.has_same_denominator(other) or not self.exponent + other.exponent:
+            raise MismatchError(DIFFERENT_NORMS)
+        return replace(
+            self,
+            exponent=self.exponent + other.exponent,
+            coefficient=self.coefficient * other.coefficient,
+            in_double=self.in_double or other.in_double,
+        )
+
+    def plus(self, constant: float) -> "Norm":
+        """self + constant."""
+        if constant == 0:
+            return self
+        self._need_guardable(constant)
+        if constant < 0:
+            raise MismatchError("the epsilon is negative")
+        epsilon = constant / self.coefficient
+        if self.exponent == 1:
+            return replace(self, norm_epsilon=self.norm_epsilon + epsilon)
+        if self.exponent != 2 or self.norm_epsilon:
+            raise MismatchError("a constant is added where the operator has no epsilon")
+        min_norm = math.sqrt(self.min_norm**2 + epsilon) if self.min_norm else 0.0
+        return replace(self, sum_epsilon=self.sum_epsilon + epsilon, min_norm=min_norm)
+
+    def at_least(self, bound: float) -> "Norm":
+        """max(self, bound)."""
+        self._need_guardable(bound)
+        return self if bound <= 0 else self._floor(bound, is_floor=self.exponent > 0)
+
+    def at_most(self, bound: float) -> "Norm":
+        """min(self, bound)."""
+        self._need_guardable(bound)
+        if bound >= (math.inf if self.in_double else _FLOAT32_MAX) or bound >= 1.79e308:
+            return self
+        return self._floor(bound, is_floor=self.exponent < 0 and bound > 0)
+
+    def _floor(self, bound: float, is_floor: bool) -> "Norm":
+        if not is_floor:
+            raise MismatchError("the norm is clamped from above")
+        least = (bound / self.coefficient) ** (1 / self.exponent)
+        return replace(self, min_norm=max(self.min_norm, least - self.norm_epsilon))
+
+    def with_zero_replaced(self, constant: float) -> "Norm":
+        """where(d == 0, constant, self): a zero row gives zeros, as it does in the operator."""
+        self._need_guardable(constant)
+        if not math.isfinite(constant) or constant < 0 or (constant == 0 and self.exponent > 0):
+            raise MismatchError(f"a zero norm is replaced by {constant:g}")
+        return self if any(self.epsilons) else replace(self, replaces_zero=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Threshold:
+    """The condition norm < bound, or its opposite. At bound 0 it is norm == 0."""
+
+    layout: Layout
+    norm: Norm
+    bound: float
+    is_below: bool
+
+    def choose(self, below: float, above: Norm) -> Norm:
+        """where(norm < bound, below, above)."""
+        if not self.norm.has_same_denominator(above):
+            raise MismatchError("a Where tests one norm and picks another")
+        if self.bound == 0:
+            return above.with_zero_replaced(below)
+        least = (self.bound / self.norm.coefficient) ** (1 / self.norm.exponent)
+        if not math.isclose(below, above.coefficient * least**above.exponent, rel_tol=2e-7):
+            raise MismatchError("a Where replaces small norms by a value other than its threshold")
+        return above.at_least(below) if above.exponent > 0 else above.at_most(below)
+
+
+Form = Norm | Flawed | Threshold

@@ -1,0 +1,62 @@
+"""Raises an old model to the first opset that our functions are written for."""
+
+import onnx
+import onnx.version_converter
+import onnx_ir as ir
+
+from l2norm.errors import L2NormError
+from l2norm.graph import tensors
+from l2norm.graph.fallback import MIN_OPSET, standard_opset
+from l2norm.graph.nodes import all_graphs, all_nodes
+
+
+def raise_opset(model: ir.Model) -> None:
+    """Convert the graph in place. ONNX's converter sees no weights and drops metadata: mend both."""
+    weights: dict[str, ir.TensorProtocol] = {}
+    slots = list(tensors.tensor_slots(model))
+    for tensor, replace in slots:
+        if tensors.is_weight(tensor) or (
+            isinstance(tensor, ir.ExternalTensor) and not tensor.base_dir
+        ):
+            weights[key := str(len(weights))] = tensor
+            replace(tensors.external_like(tensor, key, 0))
+        else:
+            replace(tensors.read_tensor(tensor))
+    try:
+        skeleton = ir.serde.serialize_model(model)
+        converted = onnx.version_converter.convert_version(skeleton, MIN_OPSET)
+    except (
+        RuntimeError,
+        onnx.version_converter.ConvertError,
+        onnx.shape_inference.InferenceError,
+    ) as error:
+        raise L2NormError(
+            f"ONNX cannot convert the model from opset {standard_opset(model)} to {MIN_OPSET}, "
+            f"which the operator needs: {str(error)[-200:]!r}"
+        ) from error
+    finally:
+        for tensor, replace in slots:
+            replace(tensor)
+    raised = ir.serde.deserialize_model(converted)
+    for tensor, replace in list(tensors.tensor_slots(raised)):
+        if isinstance(tensor, ir.ExternalTensor):
+            replace(weights[str(tensor.location)])
+    _copy_metadata(model, raised)
+    model.graph = raised.graph
+
+
+def _copy_metadata(source: ir.Model, target: ir.Model) -> None:
+    def annotated(model: ir.Model) -> dict[tuple[str, str | None], ir.Graph | ir.Node | ir.Value]:
+        graphs, nodes = all_graphs(model), [node for node in all_nodes(model) if node.outputs]
+        values = [v for g in graphs for v in (*g.inputs, *g.outputs, *g.initializers.values())]
+        return {
+            **{("graph", graph.name): graph for graph in graphs[::-1]},
+            **{("node", node.outputs[0].name): node for node in nodes},
+            **{("value", value.name): value for value in values},
+        }
+
+    originals = annotated(source)
+    for key, item in annotated(target).items():
+        if key in originals:
+            item.metadata_props.update(originals[key].metadata_props)
+            item.doc_string = originals[key].doc_string

@@ -1,0 +1,90 @@
+"""What was fused, and what was left and why."""
+
+import ast
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from l2norm import spec
+from l2norm.graph.nodes import node_name, read_attributes
+
+_TYPE_NAMES = {number: name for name, number in spec.TYPES.items()}
+
+
+def module_path(node: ir.Node) -> str:
+    """The PyTorch module that a node came from, or "" for the root or another framework."""
+    if scopes := node.metadata_props.get("pkg.torch.onnx.name_scopes"):
+        # Outermost first: the modules' full paths, then the name of the operation itself.
+        with suppress(ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError):
+            return str(ast.literal_eval(scopes)[-2])
+        return ""
+    name = node.name or ""  # the TorchScript exporter writes /encoder/layer.0/Div
+    return ".".join(name.split("/")[1:-1]) if name.startswith("/") else ""
+
+
+@dataclass(frozen=True)
+class Site:
+    """One node of our domain."""
+
+    name: str
+    module: str
+    op: str
+    attributes: spec.Attributes
+    dtype: str
+
+    @classmethod
+    def of(cls, node: ir.Node) -> "Site":
+        """Describe a node."""
+        dtype = _TYPE_NAMES.get(node.outputs[0].dtype or 0, "unknown")
+        return cls(node_name(node), module_path(node), node.op_type, read_attributes(node), dtype)
+
+    def __str__(self) -> str:
+        epsilons = zip(spec.EPSILONS, self.attributes.epsilons, strict=True)
+        details = [f"axes={list(self.attributes.axes)}"]
+        details += [f"{name}={value:g}" for name, value in epsilons if value]
+        return f"{_place(self.name, self.module)}: {self.op} {self.dtype} {' '.join(details)}"
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Something that looks like a normalisation and was left as it is."""
+
+    name: str
+    module: str
+    reason: str
+
+    @classmethod
+    def of(cls, node: ir.Node, reason: str) -> "Refusal":
+        """Describe a node."""
+        return cls(node_name(node), module_path(node), reason)
+
+    def __str__(self) -> str:
+        return f"{_place(self.name, self.module)}: {self.reason}"
+
+
+def _place(name: str, module: str) -> str:
+    # repr() keeps a model's control characters away from the terminal.
+    return f"{name!r} in {module!r}" if module else repr(name)
+
+
+@dataclass
+class Report:
+    """`sites` are the nodes that this call rewrote; `existing` were ours already and stay."""
+
+    sites: list[Site] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    existing: list[Site] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, ready for JSON."""
+        return asdict(self)
+
+    def __str__(self) -> str:
+        lines = [f"{len(self.sites)} site(s)", *(f"  {site}" for site in self.sites)]
+        for title, entries in (("already fused", self.existing), ("left alone", self.refusals)):
+            if entries:
+                lines += [f"{len(entries)} {title}", *(f"  {entry}" for entry in entries)]
+        return "\n".join(lines + self.notes)

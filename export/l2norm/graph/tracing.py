@@ -1,0 +1,361 @@
+"""Follows x and its norms through the nodes of a graph. To teach it a spelling, add a rule here.
+
+Every value is a View of some tensor, if only of itself. It may also be a Power of one, and a Norm
+(or a Flawed one, or a Threshold on one). The three are independent: a norm can be normalised.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from l2norm import spec
+from l2norm.graph.constants import CASTS, RESHAPES
+from l2norm.graph.facts import Attributes, Fact, Facts
+from l2norm.graph.layout import Layout, MismatchError
+from l2norm.graph.norms import Flawed, Form, Norm, Power, Threshold, View
+
+FLOAT_TYPES = frozenset(map(ir.DataType, spec.TYPES.values()))
+_MOVES = RESHAPES | CASTS | {"Expand", "Identity", "Tile", "Transpose"}
+REDUCTIONS = frozenset(
+    {"Einsum", "ReduceL1", "ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum", "ReduceSumSquare"}
+)
+# A norm that passes through these is still worth a line in the report.
+_SPOILERS = REDUCTIONS | {"Exp", "Floor", "Log", "ReduceMin", "Round", "Sigmoid", "Tanh"}
+_COMPARISONS = {"Less": True, "LessOrEqual": True, "Greater": False, "GreaterOrEqual": False}
+
+
+class Step(NamedTuple):
+    """A node, with its function's attribute references resolved."""
+
+    op_type: str
+    inputs: Sequence[ir.Value | None]
+    attributes: Attributes
+    output: ir.Value
+
+
+def _holds_exactly(wide: ir.DataType | None, narrow: ir.DataType | None) -> bool:
+    if wide is None or narrow is None or not {wide, narrow} <= FLOAT_TYPES:
+        return False
+    return wide == narrow or wide.bitwidth > narrow.bitwidth
+
+
+class Tracer:
+    """Give it the nodes in topological order."""
+
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+        self._views: dict[ir.Value | None, View] = {}
+        self._powers: dict[ir.Value | None, Power] = {}
+        self.forms: dict[ir.Value | None, Form] = {}
+        self._layouts: dict[Fact, Layout] = {}  # the shapes of values whose rank is unknown
+        self._rules: dict[str, Callable[[Step], Form]] = {
+            "Abs": lambda step: self._norm(step.inputs[0]).at_least(0),
+            "Add": self._add,
+            "Clip": self._clip,
+            "Div": self._divide,
+            "Equal": self._compare,
+            "Max": self._extremum,
+            "Min": self._extremum,
+            "Mul": self._multiply,
+            "Neg": lambda step: self._norm(step.inputs[0]).times(-1),
+            "Not": self._negate,
+            "Pow": self._raise,
+            "Reciprocal": lambda step: self._norm(step.inputs[0]).power(-1),
+            "Relu": lambda step: self._norm(step.inputs[0]).at_least(0),
+            "Sqrt": lambda step: self._norm(step.inputs[0]).power(0.5),
+            "Sub": self._add,
+            "Sum": self._add,
+            "Where": self._where,
+            **dict.fromkeys(_COMPARISONS, self._compare),
+            **dict.fromkeys(_MOVES, self._move_form),
+            **dict.fromkeys(_SPOILERS, self._spoil),
+        }
+
+    def view(self, value: ir.Value | None) -> View:
+        """Which tensor's elements a value holds, and where."""
+        return self._views.get(value) or View(Layout.of(self._facts[value]))
+
+    def source(self, value: ir.Value | None) -> Fact:
+        """The x of a value's view."""
+        return self._views[value].layout.x if value in self._views else self._facts[value]
+
+    def forget(self, value: ir.Value) -> None:
+        """A function's values are traced afresh for each call."""
+        for table in (self._views, self._powers, self.forms):
+            table.pop(value, None)
+
+    def carry(self, source: ir.Value | None, target: ir.Value) -> None:
+        """Pass a value into or out of a function."""
+        self.forget(target)
+        self._facts[target] = self._facts[source]
+        if source in self._views:
+            self._views[target] = self._views[source]
+        if source in self._powers:
+            self._powers[target] = self._powers[source]
+        if form := self.forms.get(source):
+            if isinstance(form, Norm) and form.factors:
+                form = Flawed(form.layout, "its scale comes from another function")
+            self.forms[target] = form
+
+    def trace(self, step: Step) -> None:
+        """Work out what a standard node's output is."""
+        with suppress(MismatchError):
+            if view := self._next_view(step):
+                self._views[step.output] = view
+        with suppress(MismatchError):
+            if power := self._next_power(step):
+                self._powers[step.output] = power
+        if form := self._next_form(step):
+            self.forms[step.output] = form
+        traced = form or self._views.get(step.output) or self._powers.get(step.output)
+        if traced and not traced.layout.has_rank and not isinstance(traced, Flawed):
+            self._layouts[self._facts[step.output]] = traced.layout
+
+    # Layout
+
+    def _axes(self, step: Step) -> list[int] | None:
+        """From the attribute or the input, whichever the opset has; None if there are none."""
+        if len(step.inputs) < 2 or step.inputs[1] is None:
+            return list(step.attributes.get("axes", ())) or None
+        if (axes := self._facts[step.inputs[1]].ints) is None:
+            raise MismatchError("its axes are not constant")
+        return axes or None
+
+    def _target(self, value: ir.Value | None) -> Sequence[int | str | None] | None:
+        fact = self._facts[value]
+        if fact.data is not None:
+            return fact.data.ravel().tolist()
+        if fact.shape_of is not None:
+            return (self._layouts.get(fact.shape_of) or Layout.of(fact.shape_of)).sizes
+        return None
+
+    def _move(self, layout: Layout, step: Step) -> Layout:
+        if step.op_type in CASTS and self._facts[step.output].dtype not in FLOAT_TYPES:
+            raise MismatchError("the norm is cast to a type that loses it")
+        if step.op_type == "Transpose":
+            return layout.transpose(step.attributes.get("perm"))
+        if step.op_type == "Expand":
+            return layout.broadcast(self._target(step.inputs[1]))
+        if step.op_type == "Tile":
+            return layout.tile(self._target(step.inputs[1]))
+        if step.op_type in ("Squeeze", "Unsqueeze") and (axes := self._axes(step)):
+            return layout.squeeze(axes) if step.op_type == "Squeeze" else layout.unsqueeze(axes)
+        if step.op_type in RESHAPES:
+            return layout.reshape(self._facts[step.output].shape)
+        return layout
+
+    def _next_view(self, step: Step) -> View | None:
+        if step.op_type in ("Abs", "Neg"):
+            view = self.view(step.inputs[0])
+            signs = {"Abs"} if step.op_type == "Abs" else view.signs ^ {"Neg"}
+            return View(view.layout, frozenset(signs))
+        if step.op_type not in _MOVES:
+            return None
+        view = self.view(step.inputs[0])
+        layout = self._move(view.layout, step)
+        if step.op_type in CASTS:
+            is_faithful = _holds_exactly(self._facts[step.output].dtype, layout.x.dtype)
+        elif step.op_type in ("Expand", "Tile") or not layout.has_rank:
+            is_faithful = layout == view.layout
+        else:
+            is_faithful = True
+        return View(layout, view.signs) if is_faithful else None
+
+    # Sums of squares
+
+    def _square(self, inputs: Sequence[ir.Value | None]) -> Power | None:
+        if len(inputs) != 2 or self.source(inputs[0]) is not self.source(inputs[1]):
+            return None
+        a, b = map(self.view, inputs)
+        return Power(a.layout, 2) if a.signs == b.signs and a.layout.is_like(b.layout) else None
+
+    def _next_power(self, step: Step) -> Power | None:
+        if step.op_type == "Mul":
+            return self._square(step.inputs)
+        if step.op_type == "Abs":
+            return self._powers.get(step.inputs[0]) or Power(self.view(step.inputs[0]).layout, 1)
+        if step.op_type == "Pow":
+            exponent, layout = self._constant(step.inputs[1], self.view(step.inputs[0]).layout)
+            return Power(layout, exponent)
+        if step.op_type == "Add":
+            for term, other in (step.inputs, step.inputs[::-1]):
+                if (power := self._powers.get(term)) and not power.offset:
+                    offset, layout = self._constant(other, power.layout)
+                    return Power(layout, power.exponent, offset) if offset >= 0 else None
+        if step.op_type in _MOVES and (power := self._powers.get(step.inputs[0])):
+            return replace(power, layout=self._move(power.layout, step))
+        return None
+
+    def _summand(self, step: Step) -> Power | Norm | None:
+        """What a reduction adds up, if that is part of a norm."""
+        operand = step.inputs[0]
+        if step.op_type == "Einsum":
+            return self._square(step.inputs)
+        if step.op_type in ("ReduceL1", "ReduceL2", "ReduceSumSquare"):
+            return Power(self.view(operand).layout, 1 if step.op_type == "ReduceL1" else 2)
+        partial = self.forms.get(operand)
+        if isinstance(partial, Norm) and partial.exponent == 2 and partial.is_plain:
+            return partial
+        return self._powers.get(operand)
+
+    def _reduce(self, step: Step, summand: Power | Norm) -> Norm:
+        if step.op_type == "ReduceMean":
+            raise MismatchError("it takes a mean and not a sum, as RMSNorm and LayerNorm do")
+        if step.op_type == "ReduceMax" or summand.exponent != 2:
+            order = "inf" if step.op_type == "ReduceMax" else f"{summand.exponent:g}"
+            raise MismatchError(f"the norm has p={order}, not 2")
+        if step.op_type == "Einsum":
+            layout, summed = summand.layout.contract(step.attributes["equation"])
+        elif (axes := self._axes(step)) is None and step.attributes.get("noop_with_empty_axes"):
+            raise MismatchError("the reduction has no axes")
+        else:
+            layout, summed = summand.layout.reduce(axes, step.attributes.get("keepdims", True))
+        in_double = self._facts[step.output].dtype == ir.DataType.DOUBLE
+        if isinstance(summand, Norm):
+            in_double |= summand.in_double
+            return replace(
+                summand, layout=layout, summed=summed | summand.summed, in_double=in_double
+            )
+        norm = Norm(layout, summed, 1 if step.op_type == "ReduceL2" else 2, in_double=in_double)
+        if not summand.offset:
+            return norm
+        sizes = [layout.x_shape[axis] for axis in summed]
+        if not all(isinstance(size, int) for size in sizes):
+            raise MismatchError("an epsilon is added to each square, and their number is not fixed")
+        return norm.plus(summand.offset * math.prod(map(int, sizes)))
+
+    # Arithmetic on a norm
+
+    def _next_form(self, step: Step) -> Form | None:
+        summand = self._summand(step) if step.op_type in REDUCTIONS else None
+        operands = step.inputs[:1] if step.op_type in _MOVES else step.inputs
+        origin = summand or next((self.forms[v] for v in operands if v in self.forms), None)
+        if origin is None or step.op_type not in self._rules:
+            return None
+        try:
+            return self._reduce(step, summand) if summand else self._rules[step.op_type](step)
+        except MismatchError as mismatch:
+            return Flawed(origin.layout, str(mismatch))
+        except ArithmeticError:
+            return Flawed(origin.layout, "its constants are out of range")
+
+    def _norm(self, value: ir.Value | None) -> Norm:
+        form = self.forms.get(value)
+        if isinstance(form, Norm):
+            return form
+        raise MismatchError(
+            form.reason if isinstance(form, Flawed) else "the norm is used in another formula"
+        )
+
+    def _constant(self, value: ir.Value | None, layout: Layout) -> tuple[float, Layout]:
+        """An operand's one value, and the layout after broadcasting against it."""
+        fact = self._facts[value]
+        if fact.fill is not None:
+            return fact.fill, layout.broadcast(fact.shape)
+        if isinstance(form := self.forms.get(value), Flawed):
+            raise MismatchError(form.reason)
+        if fact.is_constant:
+            raise MismatchError("its epsilon or exponent is not one value that can be read")
+        raise MismatchError("its epsilon or exponent is learned, overridable or computed")
+
+    def _split(self, operands: Sequence[ir.Value | None]) -> tuple[Norm, list[float]]:
+        """The one norm among the operands, and the others, which must be constants."""
+        position = next(i for i, value in enumerate(operands) if value in self.forms)
+        norm, values = self._norm(operands[position]), []
+        for operand in (*operands[:position], *operands[position + 1 :]):
+            value, layout = self._constant(operand, norm.layout)
+            norm = replace(norm, layout=layout)
+            values.append(value)
+        return norm, values
+
+    def _add(self, step: Step) -> Norm:
+        norm, terms = self._split(step.inputs)
+        if step.op_type != "Sub":
+            return norm.plus(sum(terms))
+        if step.inputs[0] not in self.forms:
+            raise MismatchError("the norm is subtracted")
+        return norm.plus(-terms[0])
+
+    def _extremum(self, step: Step) -> Norm:
+        norm, bounds = self._split(step.inputs)
+        for bound in bounds:
+            norm = norm.at_least(bound) if step.op_type == "Max" else norm.at_most(bound)
+        return norm
+
+    def _clip(self, step: Step) -> Norm:
+        norm = self._norm(step.inputs[0])
+        bounds = [step.attributes.get("min", 0), step.attributes.get("max", math.inf)]
+        for position, bound in enumerate(step.inputs[1:3]):
+            if bound is not None:
+                bounds[position] = self._constant(bound, norm.layout)[0]
+        return norm.at_least(bounds[0]).at_most(bounds[1])
+
+    def _raise(self, step: Step) -> Norm:
+        self._norm(step.inputs[0])
+        norm, (exponent,) = self._split(step.inputs)
+        return norm.power(exponent)
+
+    def times(self, norm: Norm, factor: ir.Value | None) -> Norm:
+        """The norm multiplied by any value."""
+        if factor in self.forms:
+            return norm.times_norm(self._norm(factor))
+        if self._facts[factor].fill is None and factor is not None:
+            return norm.times_tensor(factor)
+        constant, layout = self._constant(factor, norm.layout)
+        return replace(norm.times(constant), layout=layout)
+
+    def _multiply(self, step: Step) -> Norm:
+        a, b = step.inputs if step.inputs[0] in self.forms else step.inputs[::-1]
+        return self.times(self._norm(a), b)
+
+    def _divide(self, step: Step) -> Norm:
+        if step.inputs[1] in self.forms:
+            return self.times(self._norm(step.inputs[1]).power(-1), step.inputs[0])
+        if self._facts[step.inputs[1]].fill is None:
+            raise MismatchError("the norm is divided by a tensor that is not a constant")
+        norm, (divisor,) = self._split(step.inputs)
+        return norm.times(1 / divisor)
+
+    def _compare(self, step: Step) -> Threshold:
+        norm, (bound,) = self._split(step.inputs)
+        is_equal = step.op_type == "Equal"
+        is_below = is_equal or _COMPARISONS[step.op_type] == (step.inputs[0] in self.forms)
+        # Only norm <= 0 and its opposite, norm > 0, tell a zero from the rest.
+        tests_zero = bound == 0 and is_below == step.op_type.endswith("Equal")
+        is_rising = norm.exponent > 0 and norm.coefficient > 0 and not norm.replaces_zero
+        if not is_rising or not (tests_zero or (bound > 0 and not is_equal)):
+            raise MismatchError("the norm is tested in a way that is not a guard")
+        return Threshold(norm.layout, norm, bound, is_below)
+
+    def _negate(self, step: Step) -> Form:
+        form = self.forms[step.inputs[0]]
+        return replace(form, is_below=not form.is_below) if isinstance(form, Threshold) else form
+
+    def _where(self, step: Step) -> Norm:
+        condition = self.forms.get(step.inputs[0])
+        if not isinstance(condition, Threshold):
+            raise MismatchError("a Where picks the norm by a condition that is not a guard")
+        below, above = step.inputs[1:] if condition.is_below else step.inputs[:0:-1]
+        norm = self._norm(above)
+        constant, layout = self._constant(below, norm.layout)
+        return replace(condition.choose(constant, norm), layout=layout)
+
+    def _move_form(self, step: Step) -> Form:
+        form = self.forms[step.inputs[0]]
+        if isinstance(form, Threshold):
+            is_bool = self._facts[step.output].dtype == ir.DataType.BOOL
+            if step.op_type == "Identity" or (step.op_type in CASTS and is_bool):
+                return form
+            raise MismatchError("a test of the norm is used in another formula")
+        norm = self._norm(step.inputs[0])
+        if norm.factors and step.op_type not in ("Identity", "Expand"):
+            raise MismatchError(f"a {step.op_type} comes after the norm is scaled by a tensor")
+        return replace(norm, layout=self._move(norm.layout, step))
+
+    def _spoil(self, step: Step) -> Form:
+        self._norm(step.inputs[0])
+        raise MismatchError(f"the norm passes through {step.op_type}")

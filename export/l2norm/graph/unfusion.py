@@ -1,0 +1,39 @@
+"""Turns our nodes back into standard ops, for runtimes that ignore local functions."""
+
+import onnx
+import onnx_ir as ir
+
+from l2norm.graph.checks import check_model, from_proto
+from l2norm.graph.fallback import Expansion, complete_attributes, remove_functions, standard_opset
+from l2norm.graph.nodes import Names, our_nodes
+from l2norm.graph.report import Report, Site
+
+
+def unfuse(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy of the model with standard ops in place of ours."""
+    working = from_proto(model)
+    unfuse_model(working)
+    return ir.serde.serialize_model(working)
+
+
+def unfuse_model(model: ir.Model) -> Report:
+    """Unfuse in place. The report's sites are the nodes that were replaced."""
+    check_model(model)
+    report, names = Report(), Names(model)
+    for node in our_nodes(model):
+        if not any(attribute.is_ref() for attribute in node.attributes.values()):
+            report.sites.append(Site.of(node))
+        complete_attributes(node)
+        expansion = Expansion(node.attributes, standard_opset(model))
+        results = expansion.build(node.op_type, [value for value in node.inputs if value])
+        for new in expansion.nodes:
+            new.metadata_props.update(node.metadata_props)
+            names.give(new, node.name or "unfused")
+        for result, output in zip(results, node.outputs, strict=True):
+            result.name = output.name
+        assert node.graph is not None
+        ir.convenience.replace_nodes_and_values(
+            node.graph, node, [node], expansion.nodes, node.outputs, results
+        )
+    remove_functions(model)
+    return report
