@@ -1,0 +1,195 @@
+"""`torch.ops.l2norm.normalize` and `normalize_backward`: schemas, autograd, fakes and vmap.
+
+The kernels give values and first derivatives. Whatever differentiates further (a second
+derivative, forward mode, `torch.func.grad`) is handed the formula, which PyTorch sees through.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from l2norm import spec
+from l2norm.torch import formula, kernels
+
+_ATTRIBUTES = ", ".join(["int[] axes", *(f"float {name}" for name in spec.EPSILONS)])
+_LIBRARY = torch.library.Library("l2norm", "DEF")
+_LIBRARY.define(
+    f"normalize(Tensor x, Tensor? scale, {_ATTRIBUTES}) -> Tensor",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+_LIBRARY.define(
+    f"normalize_backward(Tensor dy, Tensor x, Tensor? scale, {_ATTRIBUTES}) -> Tensor[]",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+FORWARD = torch.ops.l2norm.normalize.default
+BACKWARD = torch.ops.l2norm.normalize_backward.default
+
+
+def _key_bits(*keys: str) -> int:
+    bits = 0
+    for key in keys:
+        bits |= torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)).raw_repr()
+    return bits
+
+
+_PLAIN_TENSOR = _key_bits(
+    "ADInplaceOrView",
+    *(f"{key}{device}" for key in ("", "Autograd", "Autocast") for device in ("CPU", "CUDA")),
+)
+_PLAIN_THREAD = _key_bits("ADInplaceOrView", "BackendSelect")
+
+
+def _is_plain(*tensors: Tensor | None) -> bool:
+    """Whether the dispatcher would do nothing but call the autograd and device kernels.
+
+    Then we call them ourselves: its trips into Python cost more than normalising a vector.
+    """
+    if torch.compiler.is_compiling():
+        return False
+    for tensor in tensors:
+        if tensor is not None and torch._C._dispatch_keys(tensor).raw_repr() & ~_PLAIN_TENSOR:
+            return False
+    return not torch._C._dispatch_tls_local_include_set().raw_repr() & ~_PLAIN_THREAD
+
+
+def _below_autograd(operator: Callable[..., Any], *arguments: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(*arguments)
+
+
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+
+
+def _has_tangent(*tensors: Tensor | None) -> bool:
+    return forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(tensor).tangent is not None
+        for tensor in tensors
+        if tensor is not None
+    )
+
+
+class _Normalize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: Tensor | None, attributes: Any, plain: bool) -> Tensor:
+        ctx.save_for_backward(x, scale)
+        ctx.attributes = attributes
+        return _forward_value(x, scale, attributes, plain)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = dy, *ctx.saved_tensors
+        with_dscale = ctx.needs_input_grad[1]
+        if _is_plain(*tensors) and not _needs_gradient(*tensors) and not _has_tangent(*tensors):
+            gradients = kernels.backward(*tensors, *ctx.attributes, with_dscale=with_dscale)
+        else:
+            gradients = _backward_through_dispatcher(*tensors, *ctx.attributes)
+        return gradients[0], gradients[1] if with_dscale else None, None, None
+
+
+def _backward_through_dispatcher(dy: Tensor, *arguments: Any) -> list[Tensor]:
+    # `is_grads_batched` runs on PyTorch's older vmap, which takes no rule from Python.
+    if not torch.compiler.is_compiling() and torch._C._functorch.is_legacy_batchedtensor(dy):
+        return formula.backward(dy, *arguments)
+    return BACKWARD(dy, *arguments)
+
+
+def _forward_value(x: Tensor, scale: Tensor | None, attributes: Any, plain: bool) -> Tensor:
+    if plain:
+        return kernels.forward(x, scale, *attributes)
+    return _below_autograd(FORWARD, x, scale, *attributes)
+
+
+def _forward_autograd(
+    x: Tensor, scale: Tensor | None, *attributes: Any, plain: bool = False
+) -> Tensor:
+    needs_gradient = _needs_gradient(x, scale)
+    if _has_tangent(x, scale) or (needs_gradient and torch._C._are_functorch_transforms_active()):
+        kernels.check_operands(x, scale, *attributes)
+        return formula.forward(x, scale, *attributes)
+    if needs_gradient:
+        return _Normalize.apply(x, scale, attributes, plain)
+    return _forward_value(x, scale, attributes, plain)
+
+
+def _backward_autograd(
+    dy: Tensor, x: Tensor, scale: Tensor | None, *attributes: Any
+) -> list[Tensor]:
+    if _needs_gradient(dy, x, scale) or _has_tangent(dy, x, scale):
+        kernels.check_gradient(dy, x)
+        kernels.check_operands(x, scale, *attributes)
+        return formula.backward(dy, x, scale, *attributes)
+    return _below_autograd(BACKWARD, dy, x, scale, *attributes)
+
+
+def normalize(x: Tensor, scale: Tensor | None, *attributes: Any) -> Tensor:
+    """`torch.ops.l2norm.normalize`, with less fixed cost."""
+    if _is_plain(x, scale):
+        return _forward_autograd(x, scale, *attributes, plain=True)
+    return FORWARD(x, scale, *attributes)
+
+
+def _backward_kernel(dy: Tensor, x: Tensor, *arguments: Any) -> list[Tensor]:
+    kernels.check_gradient(dy, x)
+    return kernels.backward(dy, x, *arguments)
+
+
+def _forward_fake(x: Tensor, *arguments: Any) -> Tensor:
+    kernels.check_operands(x, *arguments)
+    return torch.empty_like(x)
+
+
+def _backward_fake(dy: Tensor, x: Tensor, scale: Tensor | None, *attributes: Any) -> list[Tensor]:
+    dx = _forward_fake(x, scale, *attributes)
+    return [dx] if scale is None else [dx, scale.new_empty(scale.shape)]
+
+
+def _batch_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
+    return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+
+def _from_the_end(axes: Sequence[int], rank: int) -> list[int]:
+    """Axes that stay right when a batch axis is put in front."""
+    return [axis - rank for axis in spec.axis_span(axes, rank)]
+
+
+def _scale_of_each_sample(scales: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The kernels take one scale for the whole tensor, so these are applied apart."""
+    return scales.reshape(len(x), *formula.spread_shape(scales.shape[1:], x.shape[1:], axes))
+
+
+def _forward_vmap(
+    info: Any, dims: Any, x: Tensor, scale: Tensor | None, axes: Sequence[int], *epsilons: float
+) -> tuple[Tensor, int]:
+    x = _batch_first(x, dims[0], info.batch_size)
+    axes = _from_the_end(axes, x.dim() - 1)
+    if scale is None or dims[1] is None:
+        return FORWARD(x, scale, axes, *epsilons), 0
+    factor = _scale_of_each_sample(scale.movedim(dims[1], 0), x, axes)
+    return FORWARD(x, None, axes, *epsilons) * factor, 0
+
+
+def _backward_vmap(
+    info: Any, dims: Any, dy: Tensor, x: Tensor, scale: Tensor | None, *attributes: Any
+) -> tuple[list[Tensor], list[int]]:
+    dy, x = _batch_first(dy, dims[0], info.batch_size), _batch_first(x, dims[1], info.batch_size)
+    attributes = _from_the_end(attributes[0], x.dim() - 1), *attributes[1:]
+    if scale is None:
+        return BACKWARD(dy, x, None, *attributes), [0]
+    scales = _batch_first(scale, dims[2], info.batch_size)
+    factor = _scale_of_each_sample(scales, x, attributes[0])
+    dscales = (dy * FORWARD(x, None, *attributes)).sum_to_size(factor.shape).reshape(scales.shape)
+    return [*BACKWARD(dy * factor, x, None, *attributes), dscales], [0, 0]
+
+
+for _operator, _kernel, _autograd, _fake, _vmap in (
+    (FORWARD, kernels.forward, _forward_autograd, _forward_fake, _forward_vmap),
+    (BACKWARD, _backward_kernel, _backward_autograd, _backward_fake, _backward_vmap),
+):
+    _LIBRARY.impl(_operator, _kernel, "CompositeExplicitAutograd")
+    _LIBRARY.impl(_operator, _autograd, "Autograd")
+    torch.library.register_fake(_operator, _fake, lib=_LIBRARY)
+    torch.library.register_vmap(_operator, _vmap, lib=_LIBRARY)
