@@ -1,0 +1,78 @@
+"""PyTorch to ONNX, with each L2 normalisation as one node.
+
+PyTorch captures and translates the model. The sites are fused before its optimiser runs, because
+that optimiser loses small epsilons.
+"""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from l2norm.errors import L2NormError, needs_extra
+from l2norm.graph import Report, Site, fuse_model, our_nodes, save_model
+
+with needs_extra("torch"):
+    import torch
+
+    from l2norm.exporter import dynamo, torchscript, training, weights
+    from l2norm.exporter.detach import refuse_cut_gradients
+    from l2norm.exporter.epsilons import widen_vanishing_guards
+    from l2norm.exporter.optimise import optimise
+
+# The newest that ONNX Runtime 1.19.2 loads.
+_PORTABLE_IR_VERSION = 10
+
+
+def export(
+    model: Any,
+    args: Any,
+    path: str | os.PathLike[str],
+    *,
+    trainable: bool = False,
+    **torch_onnx_export_kwargs: Any,
+) -> Report:
+    """`torch.onnx.export`, with each L2 normalisation as one `ai.l2norm` node.
+
+    With `trainable`, every parameter stays an initializer under its PyTorch name, and the graph is
+    one that ONNX Runtime training can differentiate. The report lists the sites and the refusals.
+    """
+    path = Path(path)
+    if path.is_dir() or not path.parent.is_dir():
+        raise L2NormError(f"cannot write {path}: it must be a file in a folder that exists")
+
+    options = {"verbose": False, **torch_onnx_export_kwargs}
+    use_dynamo = options.pop("dynamo", True) or isinstance(model, torch.export.ExportedProgram)
+    optimize = options.pop("optimize", True) and use_dynamo
+    external_data = options.pop("external_data", True) and use_dynamo
+    with_values = options.pop("export_params", True)
+    as_inputs = options.pop("keep_initializers_as_inputs", False)
+    weights_may_change = trainable or as_inputs or not with_values
+    if trainable:
+        options["opset_version"] = training.choose_opset(options.get("opset_version"))
+        refuse_cut_gradients(model, args, options.get("kwargs"))
+    if weights_may_change and not use_dynamo:
+        options.update(torchscript.KEEP_WEIGHTS)
+
+    with (dynamo if use_dynamo else torchscript).capture(model, args, options) as exported:
+        held = weights.hold(exported, model) if weights_may_change else {}
+        report = fuse_model(exported, trainable=weights_may_change)
+        widen_vanishing_guards(exported, report)
+        if optimize or trainable:
+            optimise(exported)
+        if trainable:
+            training.make_differentiable(exported)
+        weights.release(exported, held, with_values=with_values, as_inputs=as_inputs)
+        _lower_ir_version(exported)
+        save_model(exported, path, external_data=external_data)
+    # The file's own list: the optimiser merges equal sites, and `l2norm.torch` brings its own.
+    return replace(report, sites=list(map(Site.of, our_nodes(exported))), existing=[])
+
+
+def _lower_ir_version(model: ir.Model) -> None:
+    opset = onnx.helper.make_opsetid("", model.opset_imports[""])
+    needed = onnx.helper.find_min_ir_version_for([opset])
+    model.ir_version = min(model.ir_version, max(needed, _PORTABLE_IR_VERSION))

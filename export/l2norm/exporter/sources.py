@@ -1,0 +1,102 @@
+"""A model and its inputs, from a .pt2 file or from a function that builds them."""
+
+import json
+import os
+import pickle
+import pkgutil
+import re
+import sys
+import zipfile
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.export.pt2_archive import PT2ArchiveReader, constants
+
+from l2norm.errors import L2NormError
+
+_PICKLED = (
+    "it holds pickled objects or compiled code, which would run as it loads. "
+    "If you trust the file, pass --allow-pickle"
+)
+_CHECKPOINT = (
+    "it is a checkpoint or another archive, not an exported program: save the model with "
+    "torch.export.save, or name a module:function that builds it"
+)
+_OTHER_FORMATS = {
+    rb"\Z": "it is empty",
+    rb"version https://git-lfs": "it is a Git LFS pointer, not the file itself: run git lfs pull",
+    rb"PK": "it is truncated",
+    rb"\x80": _CHECKPOINT,
+    rb"": "it is not a .pt2 file",
+}
+
+
+def load_source(source: str, *, allow_pickle: bool = False) -> tuple[Any, Any, dict[str, Any]]:
+    """The model, its example arguments and any options for `export`."""
+    if ":" in source and not Path(source).exists():
+        return _call_builder(source)
+    return _load_program(Path(source), allow_pickle), (), {}
+
+
+def _call_builder(source: str) -> tuple[Any, Any, dict[str, Any]]:
+    where, _, name = source.rpartition(":")
+    is_file = where.endswith(".py")
+    sys.path.insert(0, str(Path(where).resolve().parent if is_file else Path.cwd()))
+    try:
+        built = pkgutil.resolve_name(f"{Path(where).stem if is_file else where}:{name}")()
+    except Exception as error:
+        raise L2NormError(f"calling {source} failed: {type(error).__name__}: {error}") from error
+    match built:
+        case torch.export.ExportedProgram():
+            return built, (), {}
+        case (torch.nn.Module() | torch.export.ExportedProgram() as model, args):
+            return model, args, {}
+        case (torch.nn.Module() | torch.export.ExportedProgram() as model, args, dict(options)):
+            return model, args, options
+    raise L2NormError(
+        f"{source} must return (model, inputs) or (model, inputs, export options), "
+        f"not {type(built).__name__}"
+    )
+
+
+def _load_program(path: Path, allow_pickle: bool) -> torch.export.ExportedProgram:
+    try:
+        _refuse_other_formats(path)
+        if allow_pickle:
+            return torch.export.load(path)
+        _refuse_pickled_payloads(path)
+        # torch.export.load tries again with the full unpickler when the safe one refuses.
+        with mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"):
+            return torch.export.load(path)
+    except Exception as error:
+        pickled = isinstance(error, pickle.UnpicklingError)
+        cause = _PICKLED if pickled else getattr(error, "strerror", None) or error
+        raise L2NormError(f"cannot read {str(path)!r}: {cause}") from error
+
+
+def _refuse_other_formats(path: Path) -> None:
+    with path.open("rb") as file:
+        head = file.read(64)
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if not any(name.endswith("/archive_format") for name in archive.namelist()):
+                raise L2NormError(_CHECKPOINT)
+        return
+    for signature, cause in _OTHER_FORMATS.items():
+        if re.match(signature, head):
+            raise L2NormError(cause)
+
+
+def _refuse_pickled_payloads(path: Path) -> None:
+    """Those that PyTorch would open without going through torch.load."""
+    with PT2ArchiveReader(str(path)) as archive:
+        for name in archive.get_file_names():
+            if name.startswith(constants.AOTINDUCTOR_DIR):
+                raise pickle.UnpicklingError(name)
+            if name.lower().endswith("_constants_config.json"):
+                payloads = json.loads(archive.read_string(name))["config"].values()
+                prefix = constants.TENSOR_CONSTANT_FILENAME_PREFIX
+                if not all(payload["path_name"].startswith(prefix) for payload in payloads):
+                    raise pickle.UnpicklingError(name)

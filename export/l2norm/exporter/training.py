@@ -1,0 +1,66 @@
+"""What ONNX Runtime training 1.19.2 needs of a graph in order to differentiate it."""
+
+import onnx_ir as ir
+
+from l2norm.errors import L2NormError
+from l2norm.exporter.epsilons import true_scalar
+
+# The oldest that the default exporter writes. From 20 on GELU is one node, whose gradient
+# ignores the `approximate` attribute.
+_DEFAULT_OPSET = 18
+_NEWEST_OPSET = 21
+
+
+def choose_opset(requested: int | None) -> int:
+    if requested and requested > _NEWEST_OPSET:
+        raise L2NormError(
+            f"trainable=True needs opset_version <= {_NEWEST_OPSET}, the newest that "
+            f"ONNX Runtime training loads; got {requested}"
+        )
+    return requested or _DEFAULT_OPSET
+
+
+def make_differentiable(model: ir.Model) -> None:
+    for node in list(model.graph.all_nodes()):
+        if not node.domain and node.op_type in _MENDS:
+            _MENDS[node.op_type](node)
+    ir.passes.common.NameFixPass()(model)
+
+
+def _save_statistics(node: ir.Node) -> None:
+    """The gradient reads the mean and the inverse deviation from the optional outputs."""
+    node.resize_outputs(3)
+    for output, name in zip(node.outputs[1:], ("mean", "inverse_deviation"), strict=True):
+        output.name = output.name or f"{node.outputs[0].name}_{name}"
+
+
+def _name_the_type(node: ir.Node) -> None:
+    """CastLike has no gradient."""
+    known = [value.dtype for value in (node.outputs[0], node.inputs[1]) if value and value.dtype]
+    if known:
+        node.op_type = "Cast"
+        node.resize_inputs(1)
+        node.attributes["to"] = ir.AttrInt64("to", known[0].value)
+
+
+def _learn_bounds(node: ir.Node) -> None:
+    """Clip passes no gradient to its bounds, so a learned bound would never move."""
+    result, *bounds = node.inputs
+    if all(
+        bound is None or bound.const_value or true_scalar(bound) is not None for bound in bounds
+    ):
+        return
+    for op_type, bound in zip(("Max", "Min"), bounds, strict=False):
+        if bound is not None:
+            node.prepend(step := ir.node(op_type, [result, bound]))
+            result = step.outputs[0]
+    node.op_type = "Identity"
+    node.resize_inputs(1)
+    node.replace_input_with(0, result)
+
+
+_MENDS = {
+    "LayerNormalization": _save_statistics,
+    "CastLike": _name_the_type,
+    "Clip": _learn_bounds,
+}
