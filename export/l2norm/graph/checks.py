@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.errors import L2NormError
-from l2norm.graph.nodes import all_nodes, node_name, subgraphs, user_functions
+from l2norm.graph.nodes import all_nodes, node_name, opset_imports, subgraphs, user_functions
 
 MAX_NODES = 2_000_000  # with a function's body counted once for each call
 MAX_NESTING = 24  # control-flow bodies and function calls inside one another
@@ -41,8 +41,8 @@ def _has_sparse_initializers(graph: onnx.GraphProto) -> bool:
 def check_model(model: ir.Model) -> None:
     """Refuse a model that is past the limits, or that uses our domain in a way we do not know."""
     _check_limits(model)
-    for owner in (model, *model.functions.values()):
-        if (version := owner.opset_imports.get(spec.DOMAIN, spec.VERSION)) > spec.VERSION:
+    for imports in opset_imports(model):
+        if (version := imports.get(spec.DOMAIN, spec.VERSION)) > spec.VERSION:
             raise L2NormError(
                 f"the model uses version {version} of {spec.DOMAIN}, and this release knows "
                 f"version {spec.VERSION}: upgrade l2norm"

@@ -114,6 +114,7 @@ def evaluate(
 ) -> np.ndarray | None:
     """A node's value, if it can be had. With no shape: the value of every element alike."""
     first, known = inputs[0], [array for array in inputs if array is not None]
+    result: np.ndarray | None
     try:
         if op_type == "ConstantOfShape":
             fill = attributes["value"].numpy().reshape(()) if attributes else np.zeros(())

@@ -177,7 +177,7 @@ class Facts:
 
     def add_tensor(self, value: ir.Value, tensor: ir.TensorProtocol) -> None:
         """Record a constant, and read it if it is small."""
-        shape = tensor.shape.numpy()
+        shape = tuple(tensor.shape.numpy())
         is_external = isinstance(tensor, ir.ExternalTensor)
         if (
             tensor.dtype not in _READABLE
@@ -219,12 +219,12 @@ class Facts:
             self._known.update(zip(node.outputs, self._computed[key], strict=True))
 
     def _add_constant(self, value: ir.Value, attributes: Attributes) -> None:
-        name, content = next(iter(attributes.items()), ("", None))
+        name = next(iter(attributes), "")
         if name.startswith(("value_float", "value_int")):
             dtype = np.float32 if name.startswith("value_float") else np.int64
-            self.add_tensor(value, ir.Tensor(np.array(content, dtype)))
+            self.add_tensor(value, ir.Tensor(np.array(attributes[name], dtype)))
         elif name == "value":
-            self.add_tensor(value, content)
+            self.add_tensor(value, attributes[name])
         else:
             self.add_input(value)
 

@@ -4,17 +4,22 @@ One description serves the local functions, whose attributes are references, and
 attributes are known and which leaves out the steps that do nothing.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from enum import Flag, auto
+from functools import reduce
+from operator import and_
 from typing import Any
 
 import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.errors import L2NormError
-from l2norm.graph.nodes import node_attributes, node_name, our_nodes, user_functions
+from l2norm.graph.nodes import node_attributes, node_name, opset_imports, our_nodes, user_functions
 
 MIN_OPSET = 13
 _CAST_LIKE_OPSET = 15
+_AXES_INPUT_OPSET = 18
 _FUNCTIONS_IR_VERSION = 8
 # Before CastLike, a function can learn the type to cast back to only from an attribute.
 _OUTPUT_TYPE = "output_type"
@@ -22,6 +27,22 @@ _OUTPUT_TYPE = "output_type"
 # log2 of a floor under every norm that the stash type can compute, other than 0. Clamping to it
 # turns a zero row into zeros without a test for zero, and changes no other row.
 ZERO_GUARD_LOG2 = {ir.DataType.FLOAT: -75, ir.DataType.DOUBLE: -538}
+# An epsilon below this does not keep scale / d finite, so it does not stand in for that floor.
+_NEGLIGIBLE_EPSILON = 2.0**-100
+
+
+class Style(Flag):
+    """Equally right ways to write the function. It takes one if every chain it replaced did."""
+
+    PLAIN = 0
+    # ONNX Runtime vectorises ReduceSum but not ReduceSumSquare, so squaring first is faster and
+    # more accurate. Over inner axes, though, it gains no accuracy and the extra pass can cost more.
+    SUM_IN_ONE_PASS = auto()
+    # Faster than dividing, and half a rounding less accurate.
+    MULTIPLY_BY_INVERSE = auto()
+
+
+STYLE = "l2norm.style"  # the key in a node's `meta`
 
 
 def _as_attribute(name: str, source: ir.Attr) -> ir.Attr:
@@ -31,7 +52,10 @@ def _as_attribute(name: str, source: ir.Attr) -> ir.Attr:
 class Expansion:
     """Writes one of our operators as a list of standard nodes."""
 
-    def __init__(self, attributes: Mapping[str, ir.Attr], opset: int) -> None:
+    def __init__(
+        self, attributes: Mapping[str, ir.Attr], opset: int, style: Style = Style.PLAIN
+    ) -> None:
+        self._style = style
         self.nodes: list[ir.Node] = []
         self._attributes = attributes
         self._opset = opset
@@ -39,27 +63,28 @@ class Expansion:
 
     def build(self, op_type: str, inputs: Sequence[ir.Value]) -> list[ir.Value]:
         """Append the operator's nodes and return its outputs."""
-        body = {
-            spec.FORWARD: self._forward,
-            spec.GRADIENT: self._gradient,
-            spec.SCALED_FORWARD: self._forward,
-            spec.SCALED_GRADIENT: self._gradient,
-        }[op_type]
+        is_forward = op_type in (spec.FORWARD, spec.SCALED_FORWARD)
+        body: Callable[..., list[ir.Value]] = self._forward if is_forward else self._gradient
         if inputs[0].dtype is not None and inputs[0].dtype == self._stash.value:
             return body(*inputs)
         outputs = body(*map(self._widen, inputs))
         return [self._narrow(output, inputs[0]) for output in outputs]
 
     def _forward(self, x: ir.Value, scale: ir.Value | None = None) -> list[ir.Value]:
-        norm = self._norm(x)
-        y = self._op("Div", x, self._denominator(norm, self._floor()))
-        return [y if scale is None else self._op("Mul", y, self._align(scale, x, norm))]
+        op, norm = self._op, self._norm(x)
+        if scale is None and Style.MULTIPLY_BY_INVERSE not in self._style:
+            return [op("Div", x, self._denominator(norm, self._floor(0.0)))]
+        denominator = self._denominator(norm, self._floor(_NEGLIGIBLE_EPSILON))
+        if scale is None:
+            return [op("Mul", x, op("Reciprocal", denominator))]
+        # In this order a single scale costs no pass over the tensor.
+        return [op("Mul", x, op("Div", self._align(scale, x, norm), denominator))]
 
     def _gradient(self, dy: ir.Value, x: ir.Value, scale: ir.Value | None = None) -> list[ir.Value]:
         op, zero = self._op, self._real(0.0)
         norm, min_norm = self._norm(x), self._epsilon("min_norm")
         denominator = self._denominator(norm, min_norm)
-        denominator = op("Where", self._is_zero(denominator), self._real(float("inf")), denominator)
+        denominator = op("Where", self._is_zero(denominator), self._real(math.inf), denominator)
         upstream = dy if scale is None else op("Mul", dy, self._align(scale, x, norm))
         projection = op("Div", op("Div", self._sum(op("Mul", upstream, x)), norm), denominator)
         clamped = op("Or", op("Less", norm, min_norm), self._is_zero(norm))
@@ -70,27 +95,34 @@ class Expansion:
         return [dx, self._sum_like(op("Mul", dy, op("Div", x, denominator)), scale)]
 
     def _norm(self, x: ir.Value) -> ir.Value:
-        # ONNX Runtime vectorises ReduceSum but not ReduceSumSquare or ReduceL2, so the extra
-        # pass is both faster and more accurate.
-        return self._op("Sqrt", self._plus(self._sum(self._op("Mul", x, x)), "sum_epsilon"))
+        if Style.SUM_IN_ONE_PASS not in self._style:
+            total = self._sum(self._op("Mul", x, x))
+        elif self._opset < _AXES_INPUT_OPSET:
+            total = self._op("ReduceSumSquare", x, axes=self._attributes["axes"], keepdims=1)
+        else:
+            total = self._op("ReduceSumSquare", x, self._axes(), keepdims=1)
+        return self._op("Sqrt", self._plus(total, "sum_epsilon"))
 
     def _denominator(self, norm: ir.Value, floor: ir.Value) -> ir.Value:
-        return self._plus(self._op("Max", norm, floor), "norm_epsilon")
+        # Clip is several times faster than Max, and by default it would clamp infinity too.
+        return self._plus(self._op("Clip", norm, floor, self._real(math.inf)), "norm_epsilon")
 
-    def _floor(self) -> ir.Value:
+    def _floor(self, negligible: float) -> ir.Value:
         """min_norm, or the zero guard if nothing else keeps d above 0. Runtimes fold all this."""
         op, guards = self._op, [self._attributes[name] for name in ("min_norm", "norm_epsilon")]
         if not any(attribute.is_ref() for attribute in (self._stash, *guards)):
-            if any(guard.value for guard in guards):
+            if sum(guard.value for guard in guards) > negligible:
                 return self._epsilon("min_norm")
             stash = ir.DataType(self._stash.value)
-            return op("Constant", value=ir.tensor(2.0 ** ZERO_GUARD_LOG2[stash], stash))
+            floor = max(2.0 ** ZERO_GUARD_LOG2[stash], guards[0].value)
+            return op("Constant", value=ir.tensor(floor, stash))
         stash_number = op("Constant", value_int=self._stash)
         is_double = op("Equal", stash_number, op("Constant", value_int=int(ir.DataType.DOUBLE)))
         single, double = (self._real(float(log2)) for log2 in ZERO_GUARD_LOG2.values())
         guard = op("Pow", self._real(2.0), op("Where", is_double, double, single))
         min_norm = self._epsilon("min_norm")
-        return op("Where", self._is_zero(self._plus(min_norm, "norm_epsilon")), guard, min_norm)
+        is_bare = op("LessOrEqual", self._plus(min_norm, "norm_epsilon"), self._real(negligible))
+        return op("Where", is_bare, op("Max", guard, min_norm), min_norm)
 
     def _align(self, scale: ir.Value, x: ir.Value, norm: ir.Value) -> ir.Value:
         """S in a shape that broadcasts over X, whatever the two ranks."""
@@ -146,8 +178,11 @@ class Expansion:
         if like.dtype is not None:
             return self._op("Cast", value, to=int(like.dtype))
         if self._opset >= _CAST_LIKE_OPSET:
-            return self._op("CastLike", value, like)
-        return self._op("Cast", value, to=self._attributes.get(_OUTPUT_TYPE, self._stash))
+            value = self._op("CastLike", value, like)
+        else:
+            value = self._op("Cast", value, to=self._attributes.get(_OUTPUT_TYPE, self._stash))
+        # ONNX Runtime keeps a needless Cast, and its copy, if it gives a graph output.
+        return self._op("Identity", value)
 
     def _op(self, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
         for name, value in attributes.items():
@@ -157,11 +192,11 @@ class Expansion:
         return self.nodes[-1].outputs[0]
 
 
-def _function(op_type: str, attributes: Sequence[ir.Attr], opset: int) -> ir.Function:
+def _function(op_type: str, attributes: Sequence[ir.Attr], opset: int, style: Style) -> ir.Function:
     input_names, output_names = spec.SIGNATURES[op_type]
     inputs = [ir.Value(name=name) for name in input_names]
     references = {a.name: ir.RefAttr(a.name, a.name, a.type) for a in attributes}
-    expansion = Expansion(references, opset)
+    expansion = Expansion(references, opset, style)
     outputs = expansion.build(op_type, inputs)
     for output, name in zip(outputs, output_names, strict=True):
         output.name = name
@@ -193,8 +228,8 @@ def remove_functions(model: ir.Model) -> None:
     """Take our functions and our domain's imports out of the model."""
     for identifier in [key for key in model.functions if key[0] == spec.DOMAIN]:
         del model.functions[identifier]
-    for owner in (model, *model.functions.values()):
-        owner.opset_imports.pop(spec.DOMAIN, None)
+    for imports in opset_imports(model):
+        imports.pop(spec.DOMAIN, None)
 
 
 def add_functions(model: ir.Model) -> None:
@@ -213,7 +248,8 @@ def add_functions(model: ir.Model) -> None:
     if opset < _CAST_LIKE_OPSET and _write_output_types(nodes):
         attributes.append(ir.AttrInt64(_OUTPUT_TYPE, 0))
     for op_type in sorted({node.op_type for node in nodes}):
-        function = _function(op_type, attributes, opset)
+        styles = (node.meta.get(STYLE, Style.PLAIN) for node in nodes if node.op_type == op_type)
+        function = _function(op_type, attributes, opset, reduce(and_, styles))
         model.functions[function.identifier()] = function
     model.opset_imports[spec.DOMAIN] = spec.VERSION
     if "ai.onnx" not in model.opset_imports:

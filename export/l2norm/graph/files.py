@@ -179,7 +179,7 @@ def _save_with_weights(
         point_at(free)
         staged_model = _stage_model(model, path, folder)
         # Once the staged model is gone it is in place, even if an interrupt arrives just then.
-        undo.callback(lambda: staged_model.exists() and free.unlink(missing_ok=True))
+        undo.callback(lambda: free.unlink(missing_ok=True) if staged_model.exists() else None)
         staged.replace(free)
         staged_model.replace(path)
         undo.pop_all()

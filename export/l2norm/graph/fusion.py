@@ -12,7 +12,7 @@ from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.graph.checks import check_model, from_proto
 from l2norm.graph.facts import STANDARD_DOMAINS, Fact
-from l2norm.graph.fallback import MIN_OPSET, add_functions, standard_opset
+from l2norm.graph.fallback import MIN_OPSET, STYLE, add_functions, standard_opset
 from l2norm.graph.matcher import Match, Matcher, reads_only_shape
 from l2norm.graph.nodes import (
     Names,
@@ -198,6 +198,7 @@ class _Rewriter:
             self._set_inputs(last, (y, match.other_factors[-1]))
         node.domain, node.version = spec.DOMAIN, None
         node.op_type = spec.SCALED_FORWARD if scales else spec.FORWARD
+        node.meta[STYLE] = match.style
         node.attributes.clear()
         attributes = node_attributes(match.attributes, match.stash)
         node.attributes.update((a.name, a) for a in ir.convenience.convert_attributes(attributes))

@@ -77,7 +77,7 @@ class Layout:
         return _positions(axes, len(self.axes))
 
     def reduce(self, axes: Sequence[int] | None, keep: bool) -> tuple["Layout", frozenset[int]]:
-        """The layout after a reduction (over everything, for None) and the axes of x that it sums."""
+        """The layout after a reduction (None: over everything), and the axes of x that it sums."""
         taken = self._take(axes)
         if any(not self.axes[i].sources and self.axes[i].size != 1 for i in taken):
             raise MismatchError("the sum runs over repeated values")

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.graph.facts import STANDARD_DOMAINS, Attributes, Facts
-from l2norm.graph.fallback import ZERO_GUARD_LOG2, standard_opset
+from l2norm.graph.fallback import ZERO_GUARD_LOG2, Style, standard_opset
 from l2norm.graph.layout import Layout, MismatchError
 from l2norm.graph.nodes import node_name, stash_type, subgraphs
 from l2norm.graph.norms import DIFFERENT_NORMS, MAX_FACTORS, Flawed, Norm
@@ -31,6 +31,7 @@ class Match:
     dtype: ir.DataType
     stash: ir.DataType
     layout: Layout = field(compare=False)
+    style: Style = Style.PLAIN
     coefficient: float = 1.0
     scales: tuple[ir.Value, ...] = ()  # each holds one value, or one per position
     other_factors: tuple[ir.Value, ...] = ()
@@ -119,7 +120,7 @@ class Matcher:
         if tensor is None or (value.is_graph_input() and self._model.ir_version >= 4):
             self.facts.add_input(value)  # the caller may override it
         elif self._trainable and _is_parameter(value):
-            self.facts.add_input(value, tensor.dtype, tensor.shape.numpy())
+            self.facts.add_input(value, tensor.dtype, tuple(tensor.shape.numpy()))
         else:
             self.facts.add_tensor(value, tensor)
 
@@ -268,7 +269,10 @@ class Matcher:
         if norm.min_norm == 2.0 ** ZERO_GUARD_LOG2[stash] and not norm.norm_epsilon:
             norm = replace(norm, min_norm=0.0)  # written by unfuse
         attributes = spec.Attributes(layout.spell(span), *map(_as_attribute, norm.epsilons))
-        match = Match(x, attributes, dtype, stash, layout, norm.coefficient)
+        style = Style.MULTIPLY_BY_INVERSE if step.op_type == "Mul" else Style.PLAIN
+        if norm.in_one_pass and span.stop < len(layout.axes):
+            style |= Style.SUM_IN_ONE_PASS
+        match = Match(x, attributes, dtype, stash, layout, style, norm.coefficient)
         for factor in (*norm.factors, *factors):
             scaled = self._with_scale(match, factor)
             match = scaled or replace(match, other_factors=(*match.other_factors, factor))

@@ -53,6 +53,11 @@ def user_functions(model: ir.Model) -> list[ir.Function]:
     return [function for function in model.functions.values() if function.domain != spec.DOMAIN]
 
 
+def opset_imports(model: ir.Model) -> list[dict[str, int]]:
+    """The imports of the model and of each function."""
+    return [model.opset_imports, *(function.opset_imports for function in model.functions.values())]
+
+
 def all_graphs(model: ir.Model) -> list[ir.Graph]:
     """The main graph, the user's functions and every body in them, each after its parent."""
     graphs = [model.graph, *(function.graph for function in user_functions(model))]

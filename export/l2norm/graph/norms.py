@@ -54,6 +54,7 @@ class Norm:
     factors: tuple[ir.Value, ...] = ()
     replaces_zero: bool = False  # the chain puts another value in the place of d = 0
     in_double: bool = False
+    in_one_pass: bool = False  # the squares are summed by the node that makes them
 
     @property
     def epsilons(self) -> tuple[float, float, float]:

@@ -11,7 +11,7 @@ from l2norm.graph.nodes import all_graphs, all_nodes
 
 
 def raise_opset(model: ir.Model) -> None:
-    """Convert the graph in place. ONNX's converter sees no weights and drops metadata: mend both."""
+    """Convert in place. ONNX's converter is not shown the weights, and it drops metadata."""
     weights: dict[str, ir.TensorProtocol] = {}
     slots = list(tensors.tensor_slots(model))
     for tensor, replace in slots:

@@ -220,7 +220,8 @@ class Tracer:
             return replace(
                 summand, layout=layout, summed=summed | summand.summed, in_double=in_double
             )
-        norm = Norm(layout, summed, 1 if step.op_type == "ReduceL2" else 2, in_double=in_double)
+        exponent, in_one_pass = 1 if step.op_type == "ReduceL2" else 2, step.op_type != "ReduceSum"
+        norm = Norm(layout, summed, exponent, in_double=in_double, in_one_pass=in_one_pass)
         if not summand.offset:
             return norm
         sizes = [layout.x_shape[axis] for axis in summed]
