@@ -1,0 +1,52 @@
+# Newer GPUs compile the PTX of the last entry when they first load the library.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+endif()
+set(CMAKE_CUDA_STANDARD 17)
+
+# An nvcc that is old, or at odds with the C++ compiler, must not fail a build that can do without.
+include(CheckLanguage)
+include(CheckSourceCompiles)
+check_language(CUDA)
+if(CMAKE_CUDA_COMPILER)
+  enable_language(CUDA)
+  check_source_compiles(CUDA [[
+    #include <cuda_bf16.h>
+    #include <algorithm>
+    #include <vector>
+    static_assert(__CUDACC_VER_MAJOR__ >= 12);
+    int main() {}]] L2NORM_NVCC_WORKS)
+endif()
+if(NOT L2NORM_NVCC_WORKS)
+  set(reason "no working nvcc 12.0 or later was found. Put one on PATH, or name it in CUDACXX.")
+  if(NOT L2NORM_CUDA STREQUAL AUTO)
+    message(FATAL_ERROR "l2norm cannot build its CUDA kernels: ${reason}")
+  endif()
+  message(STATUS "Leaving out the CUDA kernels: ${reason}")
+  unset(CMAKE_CUDA_COMPILER CACHE)
+  unset(L2NORM_NVCC_WORKS CACHE)
+  return()
+endif()
+
+add_library(l2norm_cuda_objects OBJECT launch.cu plan.cc)
+target_link_libraries(l2norm_cuda_objects PRIVATE l2norm_core)
+# With no implicit fusing, the GPU rounds exactly as the host emulation of the tests does.
+target_compile_options(l2norm_cuda_objects PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--threads=0;-Xfatbin=-compress-all>")
+
+# Each library carries the kernels and CUDA's runtime, so that it can be deployed as one file.
+find_library(L2NORM_CUDART cudart_static REQUIRED HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
+find_package(Threads REQUIRED)
+target_link_libraries(l2norm_cuda_objects INTERFACE
+  ${L2NORM_CUDART} ${CMAKE_THREAD_LIBS_INIT} ${CMAKE_DL_LIBS} $<$<PLATFORM_ID:Linux>:rt>)
+target_include_directories(l2norm_cuda_objects SYSTEM INTERFACE
+  ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+
+# As l2norm_add_library, with the kernels linked in.
+function(l2norm_add_cuda_library name)
+  l2norm_add_library(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE l2norm_cuda_objects)
+  set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX CUDA_RUNTIME_LIBRARY None)
+endfunction()
+
+l2norm_add_cuda_library(l2norm_cuda HEADERS ../capi/l2norm_cuda.h EXPORTS l2norm_cuda_*)

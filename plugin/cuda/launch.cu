@@ -1,0 +1,244 @@
+// Lays out the workspace, enqueues the kernels, and gives them their C ABI.
+#include <cuda_runtime.h>
+
+#include <algorithm>
+
+#include "capi/l2norm_cuda.h"
+#include "core/problem.h"
+#include "cuda/scale_gradient.cuh"
+#include "cuda/tile_kernel.cuh"
+
+namespace l2norm::cuda {
+namespace {
+
+constexpr int kPlainThreads = 256;
+constexpr int64_t kMaxTiles = int64_t{1} << 30;
+constexpr int kScaleThreadsLog2 = 17;  // about as many as a large GPU runs at once
+constexpr int kFoldSize = 512;
+constexpr int64_t kRowWorkspace = L2NORM_CUDA_MAX_FORWARD_WORKSPACE - 4 * kPackBytes;
+
+const char* Describe(cudaError_t error) {
+  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+}
+
+bool IsAligned(const void* pointer) {
+  return reinterpret_cast<uintptr_t>(pointer) % kPackBytes == 0;
+}
+
+// Stops at the first launch that fails.
+class Stream {
+ public:
+  explicit Stream(void* stream) : stream_(static_cast<cudaStream_t>(stream)) {}
+
+  template <class Call>
+  void Launch(void (*kernel)(Call), Call call, dim3 grid, unsigned threads, size_t shared_bytes) {
+    void* arguments[] = {&call};
+    if (status_ != cudaSuccess) return;
+    status_ = cudaLaunchKernel(kernel, grid, dim3(threads), arguments, shared_bytes, stream_);
+  }
+
+  template <class Call>
+  void LaunchThreads(void (*kernel)(Call), const Call& call, int64_t threads) {
+    Launch(kernel, call, dim3(CeilDiv(threads, kPlainThreads)), kPlainThreads, 0);
+  }
+
+  const char* error() const { return Describe(status_); }
+
+ private:
+  cudaStream_t stream_;
+  cudaError_t status_ = cudaSuccess;
+};
+
+// One non-empty call. Rows go in batches, so that the workspace does not grow with their number.
+template <class T, bool kBackward>
+class Job {
+ public:
+  Job(const l2norm_problem& problem, bool with_dscale)
+      : problem_(problem), plan_(ChoosePlan(problem)), rows_(problem.outer * problem.inner) {
+    const size_t moments = plan_.splits > 1 ? plan_.splits * sizeof(Moments<T, kBackward>) : 0;
+    const size_t factors = plan_.splits > 1 ? sizeof(Factors<T>) : 0;
+    const size_t unit_factors = with_dscale ? sizeof(UnitFactors<T>) : 0;
+    const auto tile_bytes = static_cast<int64_t>(moments + factors + unit_factors) * plan_.tile_rows;
+    const int64_t tiles = tile_bytes == 0 ? kMaxTiles : kRowWorkspace / tile_bytes;
+    batch_rows_ = std::min(rows_, tiles * plan_.tile_rows);
+    moments_ = Reserve(batch_rows_ * moments);
+    factors_ = Reserve(batch_rows_ * factors);
+    unit_factors_ = Reserve(batch_rows_ * unit_factors);
+    if (!with_dscale) return;
+
+    const int length_log2 = std::min(CeilLog2(problem.length), kScaleThreadsLog2);
+    slots_ = problem.scale_count == 1 ? int64_t{1} << length_log2 : problem.length;
+    slices_ = int64_t{1} << std::min(kScaleThreadsLog2 - length_log2, CeilLog2(batch_rows_));
+    scale_sums_ = Reserve(slots_ * slices_ * sizeof(ScaleSum<T>));
+    folded_sums_ = Reserve((sizeof(ScaleSum<T>) << kScaleThreadsLog2) / kFoldSize);
+  }
+
+  size_t workspace_size() const { return workspace_size_; }
+
+  const char* Run(const void* dy, const void* x, const void* scale, void* out, void* dscale,
+                  void* workspace, Stream stream) const {
+    if (workspace_size_ > 0 && (workspace == nullptr || !IsAligned(workspace))) {
+      return "this call needs a workspace, aligned to 16 bytes";
+    }
+    Batch<T> batch{problem_,
+                   static_cast<const T*>(dy),
+                   static_cast<const T*>(x),
+                   static_cast<const T*>(scale),
+                   static_cast<T*>(out),
+                   0,
+                   0,
+                   dscale == nullptr ? nullptr : At<UnitFactors<T>>(workspace, unit_factors_)};
+    for (; batch.first_row < rows_; batch.first_row += batch_rows_) {
+      batch.rows = std::min(batch_rows_, rows_ - batch.first_row);
+      LaunchTiles(batch, workspace, stream);
+      if (dscale == nullptr) continue;
+      const ScaleCall<T> call{batch, slots_, slices_, At<ScaleSum<T>>(workspace, scale_sums_)};
+      stream.LaunchThreads(ScaleTermsKernel<T>, call, slots_ * slices_);
+    }
+    if (dscale != nullptr) LaunchFolds(static_cast<T*>(dscale), workspace, stream);
+    return stream.error();
+  }
+
+ private:
+  size_t Reserve(size_t bytes) {
+    const size_t offset = workspace_size_;
+    workspace_size_ += (bytes + kPackBytes - 1) / kPackBytes * kPackBytes;
+    return offset;
+  }
+
+  template <class Item>
+  static Item* At(void* workspace, size_t offset) {
+    return reinterpret_cast<Item*>(static_cast<char*>(workspace) + offset);
+  }
+
+  bool AllowsVectors(const Batch<T>& batch) const {
+    if (!IsAligned(batch.dy) || !IsAligned(batch.x) || !IsAligned(batch.out)) return false;
+    if (plan_.layout != Layout::kContiguous) return plan_.layout == Layout::kAcross;
+    return problem_.length % Pack<T>::kSize == 0 &&
+           (problem_.scale_count == 1 || IsAligned(batch.scale));
+  }
+
+  template <bool kAcross>
+  static auto TileKernel(bool resident) {
+    return resident ? ResidentKernel<T, kBackward, kAcross> : GeneralKernel<T, kBackward, kAcross>;
+  }
+
+  void LaunchTiles(const Batch<T>& batch, void* workspace, Stream& stream) const {
+    TileCall<T, kBackward> call{batch,
+                                plan_,
+                                Phase::kWhole,
+                                AllowsVectors(batch),
+                                At<Moments<T, kBackward>>(workspace, moments_),
+                                At<Factors<T>>(workspace, factors_)};
+    const bool resident = call.vectors && plan_.chunks == 1;
+    const auto kernel = plan_.layout == Layout::kAcross ? TileKernel<true>(resident)
+                                                        : TileKernel<false>(resident);
+    const auto launch = [&](Phase phase) {
+      call.phase = phase;
+      stream.Launch(kernel, call, dim3(CeilDiv(batch.rows, plan_.tile_rows), plan_.splits),
+                    1U << (plan_.team_log2 + plan_.teams_log2), SharedBytes<T, kBackward>(plan_));
+    };
+    if (plan_.splits == 1) return launch(Phase::kWhole);
+    launch(Phase::kMeasure);
+    stream.LaunchThreads(SolveKernel<T, kBackward>, call, batch.rows * kWarp);
+    launch(Phase::kWrite);
+  }
+
+  void LaunchFolds(T* dscale, void* workspace, Stream& stream) const {
+    const auto* sums = At<ScaleSum<T>>(workspace, scale_sums_);
+    auto per_element = static_cast<int>(slots_ * slices_ / problem_.scale_count);
+    if (per_element > kFoldSize) {
+      auto* folded = At<ScaleSum<T>>(workspace, folded_sums_);
+      per_element /= kFoldSize;
+      const int64_t groups = problem_.scale_count * per_element;
+      stream.LaunchThreads(FoldKernel<T>, {sums, groups, kFoldSize, kWarp, folded, nullptr},
+                           groups * kWarp);
+      sums = folded;
+    }
+    const int lanes = std::min(per_element, kWarp);
+    stream.LaunchThreads(FoldKernel<T>,
+                         {sums, problem_.scale_count, per_element, lanes, nullptr, dscale},
+                         problem_.scale_count * lanes);
+  }
+
+  l2norm_problem problem_;
+  Plan plan_;
+  int64_t rows_;
+  int64_t batch_rows_ = 0;
+  int64_t slots_ = 0;
+  int64_t slices_ = 0;
+  // Offsets into the workspace, and its end.
+  size_t moments_ = 0;
+  size_t factors_ = 0;
+  size_t unit_factors_ = 0;
+  size_t scale_sums_ = 0;
+  size_t folded_sums_ = 0;
+  size_t workspace_size_ = 0;
+};
+
+template <bool kBackward, class Visit>
+auto WithJob(const l2norm_problem& problem, bool with_dscale, const Visit& visit) {
+  switch (problem.type) {
+    case L2NORM_FLOAT16:
+      return visit(Job<__half, kBackward>(problem, with_dscale));
+    case L2NORM_BFLOAT16:
+      return visit(Job<__nv_bfloat16, kBackward>(problem, with_dscale));
+    case L2NORM_FLOAT64:
+      return visit(Job<double, kBackward>(problem, with_dscale));
+    default:
+      return visit(Job<float, kBackward>(problem, with_dscale));
+  }
+}
+
+template <bool kBackward>
+size_t WorkspaceSize(const l2norm_problem* problem, bool with_dscale) {
+  if (problem == nullptr || CheckProblem(*problem) != nullptr || ElementCount(*problem) == 0) {
+    return 0;
+  }
+  return WithJob<kBackward>(*problem, with_dscale && problem->scale_count > 0,
+                            [](const auto& job) { return job.workspace_size(); });
+}
+
+template <bool kBackward>
+const char* Enqueue(const l2norm_problem& problem, const void* dy, const void* x,
+                    const void* scale, void* out, void* dscale, void* workspace, void* stream) {
+  if (problem.scale_count == 0) dscale = nullptr;
+  if (ElementCount(problem) == 0) {
+    if (dscale == nullptr) return nullptr;
+    return Describe(cudaMemsetAsync(dscale, 0, problem.scale_count * ElementSize(problem.type),
+                                    static_cast<cudaStream_t>(stream)));
+  }
+  return WithJob<kBackward>(problem, dscale != nullptr, [&](const auto& job) {
+    return job.Run(dy, x, scale, out, dscale, workspace, Stream(stream));
+  });
+}
+
+}  // namespace
+}  // namespace l2norm::cuda
+
+size_t l2norm_cuda_forward_workspace(const l2norm_problem* problem) {
+  return l2norm::cuda::WorkspaceSize<false>(problem, false);
+}
+
+size_t l2norm_cuda_backward_workspace(const l2norm_problem* problem, int32_t with_dscale) {
+  return l2norm::cuda::WorkspaceSize<true>(problem, with_dscale != 0);
+}
+
+const char* l2norm_cuda_forward(const l2norm_problem* problem, const void* x, const void* scale,
+                                void* y, void* workspace, void* stream) {
+  if (const char* error = l2norm::CheckForward(problem, x, scale, y)) return error;
+  return l2norm::cuda::Enqueue<false>(*problem, nullptr, x, scale, y, nullptr, workspace, stream);
+}
+
+const char* l2norm_cuda_backward(const l2norm_problem* problem, const void* dy, const void* x,
+                                 const void* scale, void* dx, void* dscale, void* workspace,
+                                 void* stream) {
+  if (const char* error = l2norm::CheckBackward(problem, dy, x, scale, dx, dscale)) return error;
+  return l2norm::cuda::Enqueue<true>(*problem, dy, x, scale, dx, dscale, workspace, stream);
+}
+
+const char* l2norm_cuda_check_device(void) {
+  cudaFuncAttributes attributes{};
+  const auto* kernel = reinterpret_cast<const void*>(&l2norm::cuda::FoldKernel<float>);
+  return l2norm::cuda::Describe(cudaFuncGetAttributes(&attributes, kernel));
+}

@@ -1,0 +1,20 @@
+# libl2norm_cuda for the host: the kernels' own source on emulated threads, under sanitizers.
+cmake_minimum_required(VERSION 3.25)
+project(emulator LANGUAGES CXX CUDA)  # nvcc only tells where the real CUDA headers are
+
+set(CMAKE_CXX_STANDARD 17)
+set(sanitizers -fsanitize=address,alignment,shift -fno-sanitize-recover=all)
+add_compile_options(-O1 -g1 -ffp-contract=off -fno-strict-aliasing ${sanitizers})
+add_link_options(${sanitizers})
+set(plugin ${CMAKE_CURRENT_SOURCE_DIR}/../../../plugin)
+include_directories(${plugin} ${plugin}/core)
+include_directories(SYSTEM ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+
+add_library(emulated SHARED device.cc ${plugin}/cuda/launch.cu ${plugin}/cuda/plan.cc
+                            ${plugin}/core/problem.cc)
+set_source_files_properties(${plugin}/cuda/launch.cu PROPERTIES
+  LANGUAGE CXX COMPILE_OPTIONS "-include;${CMAKE_CURRENT_SOURCE_DIR}/device.h")
+
+execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libasan.so OUTPUT_VARIABLE asan)
+execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libstdc++.so OUTPUT_VARIABLE stdcxx)
+file(WRITE ${CMAKE_BINARY_DIR}/preload.txt "${asan}${stdcxx}")

@@ -1,0 +1,58 @@
+// What nvcc gives device code, for a host compiler. Included ahead of the kernels' own source.
+#ifndef L2NORM_EMULATOR_DEVICE_H_
+#define L2NORM_EMULATOR_DEVICE_H_
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <cstring>
+#include <functional>
+
+#undef __forceinline__
+#define __forceinline__ inline
+#define __noinline__
+#define __launch_bounds__(...)
+
+extern uint3 threadIdx;
+extern uint3 blockIdx;
+extern dim3 blockDim;
+
+namespace emulator {
+
+// Runs `thread` once for each thread of the grid. Ends the process if it breaks a rule of CUDA's.
+void RunGrid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()>& thread);
+
+// Wait for the whole warp, then give the value of lane ^ mask.
+uint64_t Exchange(uint64_t value, int mask);
+
+// Wait for the whole block, then tell whether any thread voted true.
+bool Barrier(bool vote);
+
+}  // namespace emulator
+
+inline void __syncthreads() { emulator::Barrier(false); }
+inline int __syncthreads_or(int vote) { return emulator::Barrier(vote != 0) ? 1 : 0; }
+inline void __syncwarp() { emulator::Exchange(0, 0); }
+
+template <class Value>
+Value __shfl_xor_sync(unsigned /*all lanes*/, Value value, int mask) {
+  uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof value);
+  bits = emulator::Exchange(bits, mask);
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+// uint4 is aligned to 16 bytes, so the alignment sanitizer faults where a GPU would.
+inline uint4 __ldg(const uint4* source) { return *source; }
+inline void __stwb(uint4* target, uint4 value) { *target = value; }
+
+// More specialised than the runtime's own template, so launches come here.
+template <class Call>
+cudaError_t cudaLaunchKernel(void (*kernel)(Call), dim3 grid, dim3 block, void** arguments,
+                             size_t shared_bytes, cudaStream_t /*stream*/) {
+  emulator::RunGrid(grid, block, shared_bytes, [&] { kernel(*static_cast<Call*>(arguments[0])); });
+  return cudaSuccess;
+}
+
+#endif  // L2NORM_EMULATOR_DEVICE_H_
