@@ -18,9 +18,10 @@ class _Rows(NamedTuple):
     exponent: Tensor
 
 
+@torch.no_grad()
 def _exponent(tensor: Tensor, axes: Sequence[int], at_least: float = 0.0) -> Tensor:
     """That of each row's largest magnitude, or 0 for a zero row."""
-    limits, magnitudes = torch.finfo(tensor.dtype), tensor.detach().abs()
+    limits, magnitudes = torch.finfo(tensor.dtype), tensor.abs()
     peak = (magnitudes.amax if tensor.numel() else magnitudes.sum)(axes, keepdim=True)
     peak = peak.clamp_min(at_least)
     return peak.clamp(limits.tiny, limits.max / 4).log2().floor().masked_fill(peak == 0, 0)

@@ -1,0 +1,73 @@
+"""Our gradient nodes in ONNX Runtime's gradient graph.
+
+A registered definition says which node to add, but cannot see the forward node's attributes.
+The builder names what it adds after the forward node, and so they are copied over afterwards.
+"""
+
+import functools
+from collections.abc import Callable
+
+import onnx
+import onnx_ir as ir
+from onnxruntime.capi import _pybind_state
+
+from l2norm import spec
+from l2norm.errors import L2NormError
+from l2norm.graph import our_nodes
+from l2norm.graph.nodes import Names
+
+_GRADIENT_OF = {spec.FORWARD: spec.GRADIENT, spec.SCALED_FORWARD: spec.SCALED_GRADIENT}
+
+
+@functools.cache
+def _register_definitions() -> None:
+    for forward, gradient in _GRADIENT_OF.items():
+        positions = range(len(spec.SIGNATURES[forward][0]))
+        definition = _pybind_state.GradientNodeDefinition()
+        definition.op_type, definition.domain = gradient, spec.DOMAIN
+        definition.inputs = ["GO(0)", *(f"I({position})" for position in positions)]
+        definition.outputs = [f"GI({position})" for position in positions]
+        _pybind_state.register_gradient_definition(f"{spec.DOMAIN}::{forward}", [definition])
+
+
+def _own_inputs(node: ir.Node, names: Names) -> None:
+    """Two nodes that share an input with no gradient would both define the same unused dX or dS."""
+    for position, value in enumerate(node.inputs):
+        assert value is not None
+        copy = names.give(ir.node("Identity", [value]), "l2norm")
+        copy.outputs[0].type, copy.outputs[0].shape = value.type, value.shape
+        node.prepend(copy)
+        node.replace_input_with(position, copy.outputs[0])
+
+
+def differentiate(
+    proto: onnx.ModelProto, build: Callable[[onnx.ModelProto], onnx.ModelProto]
+) -> onnx.ModelProto:
+    """`build`'s gradient model, in which each of our gradient nodes has its site's attributes."""
+    _register_definitions()
+    model = ir.from_proto(proto)
+    names, sites = Names(model), {}
+    for index, node in enumerate(our_nodes(model)):
+        node.name = f"{node.name}_site{index}"
+        sites[node.name] = node
+        if node.op_type == spec.SCALED_FORWARD:
+            _own_inputs(node, names)
+
+    result = ir.from_proto(build(ir.to_proto(model)))
+    nodes = [node for node in our_nodes(result) if node.name not in sites]
+    served = []
+    for node in nodes:
+        site = sites.get(str(node.name).rpartition("_Grad/")[0])
+        if site is None or node.op_type != _GRADIENT_OF.get(site.op_type) or site in served:
+            raise L2NormError(
+                f"another gradient is registered for {spec.DOMAIN} in this process, and the first "
+                "one wins: do not call register_gradient_definition for it"
+            )
+        served.append(site)
+        node.attributes.clear()
+        node.attributes.update(site.attributes)
+        # The runtime infers no shapes for a custom node.
+        for gradient, primal in zip(node.outputs, site.inputs, strict=True):
+            assert primal is not None
+            gradient.type, gradient.shape = primal.type, gradient.shape or primal.shape
+    return ir.to_proto(result)

@@ -1,0 +1,70 @@
+"""The model on its way into ONNX Runtime's generator, and the models that come out."""
+
+import os
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from l2norm import spec
+from l2norm.errors import L2NormError
+from l2norm.exporter.training import make_differentiable
+from l2norm.graph import add_functions, fuse_model, load_model, save_model
+from l2norm.graph.checks import from_proto
+from l2norm.graph.fallback import standard_opset
+from l2norm.graph.tensors import read_tensor, tensor_slots
+
+# The newest that 1.19.2 loads.
+_IR_VERSION = 10
+_OPSET = 21
+_LARGEST_IN_MEMORY = 2**30  # bytes of weights; protobuf stops at twice that
+_INPUT_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
+
+
+def prepare(
+    source: onnx.ModelProto | str | os.PathLike[str], trained: list[str], frozen: list[str]
+) -> ir.Model:
+    """A fused copy that ONNX Runtime can differentiate."""
+    model = load_model(source) if isinstance(source, str | os.PathLike) else from_proto(source)
+    if (opset := standard_opset(model)) > _OPSET:
+        raise L2NormError(
+            f"the model has opset {opset}, and ONNX Runtime training stops at {_OPSET}: "
+            "export it with l2norm.export(..., trainable=True)"
+        )
+    if not trained:
+        raise L2NormError("requires_grad must name the parameters to train")
+    parameters, graph = {*trained, *frozen}, model.graph
+    if unknown := sorted(parameters - graph.initializers.keys()):
+        raise L2NormError(
+            f"the model has no initializer named {unknown[0]!r}. PyTorch's exporter folds and "
+            "renames parameters; l2norm.export(..., trainable=True) keeps them"
+        )
+    for name, value in graph.initializers.items():
+        value.metadata_props[_INPUT_KIND] = "PARAMETER" if name in parameters else "CONSTANT_TENSOR"
+        if value.is_graph_input():
+            graph.inputs.remove(value)  # Upstream adds each parameter as an input itself.
+    InlinePass(lambda function: function.domain != spec.DOMAIN)(model)
+    fuse_model(model, trainable=True)
+    make_differentiable(model)
+    model.ir_version = min(model.ir_version, _IR_VERSION)
+    return model
+
+
+def as_argument(model: ir.Model, scratch: Path) -> onnx.ModelProto | str:
+    """In memory if it fits: given a path, upstream writes all weights again for each block."""
+    slots = list(tensor_slots(model))
+    if sum(tensor.nbytes for tensor, _ in slots) > _LARGEST_IN_MEMORY:
+        save_model(model, scratch / "model.onnx", external_data=True)
+        return str(scratch / "model.onnx")
+    for tensor, replace in slots:
+        replace(read_tensor(tensor))
+    return ir.to_proto(model)
+
+
+def finish(path: Path) -> None:
+    """Give a generated model its fallback functions, and an IR version that 1.19.2 loads."""
+    model = ir.from_proto(onnx.load(path))
+    add_functions(model)
+    model.ir_version = min(model.ir_version, _IR_VERSION)
+    save_model(model, path)

@@ -1,0 +1,180 @@
+"""PyTorch's backward operators in terms of forward ones, which are all that ONNX has."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import core_aten_decompositions, get_decompositions
+
+aten = torch.ops.aten
+Ints = Sequence[int]
+_PRIME = 2**31 - 1
+
+# The exporter serves inference, and fills the outputs that only a backward pass reads with dummies.
+_WITH_SAVED_OUTPUTS = [
+    aten.nll_loss_forward,
+    aten.nll_loss2d_forward,
+    aten.log_sigmoid_forward,
+    aten.native_batch_norm,
+    aten._native_batch_norm_legit,
+    aten._native_batch_norm_legit_no_training,
+    aten.native_group_norm,
+]
+
+
+def _per_axis(values: Ints, count: int) -> list[int]:
+    return list(values) * (count // len(values))
+
+
+def _input_gradient(
+    dy: Tensor, x: Tensor, weight: Tensor, stride: Ints, padding: Ints, dilation: Ints, groups: int
+) -> Tensor:
+    """The transposed convolution, grown by what the stride left over at the far edge."""
+    left_over = [
+        size + 2 * pad - step * (out - 1) - gap * (taps - 1) - 1
+        for size, out, taps, step, pad, gap in zip(
+            x.shape[2:], dy.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True
+        )
+    ]
+    return aten.convolution(dy, weight, None, stride, padding, dilation, True, left_over, groups)
+
+
+def _weight_gradient(
+    dy: Tensor, x: Tensor, weight: Tensor, stride: Ints, padding: Ints, dilation: Ints, groups: int
+) -> Tensor:
+    """dy as a filter over x, with the batch as the channels that are summed."""
+    signal = x.unflatten(1, (groups, -1)).transpose(0, 2).flatten(1, 2)
+    result = aten.convolution(
+        signal,
+        dy.transpose(0, 1),
+        None,
+        dilation,
+        padding,
+        stride,
+        False,
+        [0] * len(stride),
+        groups,
+    )
+    return result[(..., *map(slice, weight.shape[2:]))].transpose(0, 1)
+
+
+def _convolution_backward(
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias_sizes: Ints | None,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    output_padding: Ints,
+    groups: int,
+    wanted: Sequence[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gradients that are not wanted have no user, and so leave the graph."""
+    stride, padding, dilation = (_per_axis(v, x.dim() - 2) for v in (stride, padding, dilation))
+    geometry = stride, padding, dilation
+    if transposed:
+        dx = aten.convolution(dy, weight, None, *geometry, False, [0] * len(stride), groups)
+        dx = dx[(..., *map(slice, x.shape[2:]))]
+        dweight = _weight_gradient(x, dy, weight, *geometry, groups)
+    else:
+        dx = _input_gradient(dy, x, weight, *geometry, groups)
+        dweight = _weight_gradient(dy, x, weight, *geometry, groups)
+    return dx, dweight, dy.sum([0, *range(2, dy.dim())])
+
+
+def _max_pool_backward(dy: Tensor, x: Tensor, *geometry_and_indices: Any) -> Tensor:
+    indices = geometry_and_indices[-1]
+    zeros = torch.zeros_like(x).flatten(-2)
+    return zeros.scatter_add(-1, indices.flatten(-2), dy.flatten(-2)).view(x.shape)
+
+
+def _pooled_back(dy: Tensor, x: Tensor, pool_1d: Callable[[Tensor, int], Tensor]) -> Tensor:
+    """An average pool is one matrix for each axis: the one that pooling an identity gives."""
+    rows, columns = (
+        pool_1d(torch.eye(x.shape[axis], dtype=x.dtype).unsqueeze(0), axis).squeeze(0)
+        for axis in (-2, -1)
+    )
+    return rows @ dy @ columns.T
+
+
+def _average_pool_backward(
+    dy: Tensor,
+    x: Tensor,
+    size: Ints,
+    stride: Ints,
+    padding: Ints,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor: int | None,
+) -> Tensor:
+    if divisor:
+        return NotImplemented
+    geometry = [_per_axis(values, 2) for values in (size, stride or size, padding)]
+
+    def pool(eye: Tensor, axis: int) -> Tensor:
+        return torch.avg_pool1d(eye, *(v[axis] for v in geometry), ceil_mode, count_include_pad)
+
+    return _pooled_back(dy, x, pool)
+
+
+def _adaptive_pool_backward(dy: Tensor, x: Tensor) -> Tensor:
+    return _pooled_back(dy, x, lambda eye, axis: torch.adaptive_avg_pool1d(eye, dy.shape[axis]))
+
+
+def _embedding_backward(
+    dy: Tensor, indices: Tensor, rows: int, padding_index: int, by_frequency: bool
+) -> Tensor:
+    """With ScatterElements: ONNX Runtime's ScatterND loses updates when threads meet on a row."""
+    indices, dy = indices.reshape(-1, 1).long(), dy.reshape(-1, dy.shape[-1])
+    if by_frequency:
+        counts = dy.new_zeros(rows, 1).scatter_add(0, indices, torch.ones_like(dy[:, :1]))
+        dy = dy / counts.gather(0, indices)
+    dy = dy.masked_fill(indices == padding_index, 0) if padding_index >= 0 else dy
+    return dy.new_zeros(rows, dy.shape[1]).scatter_add(0, indices.expand_as(dy), dy)
+
+
+class _Dropout:
+    """Masks as a hash of the step count, so that a resumed run draws what an unbroken one does."""
+
+    def __init__(self, steps: Callable[[], Tensor]) -> None:
+        self._steps = steps
+        self._streams = itertools.count(torch.initial_seed() % _PRIME)
+
+    def _keep(self, like: Tensor, probability: float) -> Tensor:
+        key = (self._steps() * 1_103_515_245 + next(self._streams) * 506_952_113) % _PRIME
+        key = (key * key + 12_345) % _PRIME
+        bits = (torch.arange(math.prod(like.shape)) * 742_938_285 + key) % _PRIME
+        for _ in range(2):
+            bits = (bits * bits + key) % _PRIME
+        return (bits < round(probability * _PRIME)).view(like.shape)
+
+    def dropout(self, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+        p = 0.0 if train is False else p
+        keep = self._keep(x, 1 - p)
+        return x * keep * (1 / (1 - p) if p < 1 else 0), keep
+
+    def bernoulli_(self, x: Tensor, p: float = 0.5, *, generator: None = None) -> Tensor:
+        return x.copy_(self._keep(x, p))
+
+
+def table(steps: Callable[[], Tensor]) -> dict[Any, Callable[..., Any]]:
+    """The decompositions for one trace. `steps` gives the step count inside that trace."""
+    random = _Dropout(steps)
+    # Other forward operators stay whole, since the exporter has fused nodes for many of them.
+    known = {**core_aten_decompositions(), **get_decompositions([aten.native_batch_norm_backward])}
+    return {
+        **{op: function for op, function in known.items() if "backward" in op.name()},
+        **get_decompositions(_WITH_SAVED_OUTPUTS),
+        aten.convolution_backward.default: _convolution_backward,
+        aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
+        aten.avg_pool2d_backward.default: _average_pool_backward,
+        aten._adaptive_avg_pool2d_backward.default: _adaptive_pool_backward,
+        aten.embedding_dense_backward.default: _embedding_backward,
+        aten.native_dropout.default: random.dropout,
+        aten.bernoulli_.float: random.bernoulli_,
+    }

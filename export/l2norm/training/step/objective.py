@@ -1,0 +1,70 @@
+"""A model and its loss as functions of named tensors."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.utils._pytree import tree_leaves
+
+from l2norm.errors import L2NormError
+from l2norm.training.step.tracing import Tensors
+
+
+def _weights(module: nn.Module) -> Tensors:
+    return dict([*module.named_parameters(), *module.named_buffers()])
+
+
+def _public(path: str) -> str:
+    """The model's weights keep their PyTorch names. A loss may have some too."""
+    owner, name = path.split(".", 1)
+    return name if owner == "model" else f"loss/{name}"
+
+
+class Objective(nn.Module):
+    def __init__(
+        self, model: nn.Module, loss: Callable[..., Tensor], inputs: list[str], targets: list[str]
+    ) -> None:
+        super().__init__()
+        self.model, self.loss = model, loss
+        self._inputs, self._targets = inputs, targets
+
+    def forward(self, batch: Tensors, mode: AbstractContextManager[object]) -> Tensor:
+        with mode:
+            outputs = self.model(*(batch[name] for name in self._inputs))
+            return self.loss(outputs, *(batch[name] for name in self._targets))
+
+    def weights(self) -> Tensors:
+        return {_public(path): tensor for path, tensor in _weights(self).items()}
+
+    def model_weights(self) -> Tensors:
+        return _weights(self.model)
+
+    def parameters_by_name(self) -> Tensors:
+        return {_public(path): parameter for path, parameter in self.named_parameters()}
+
+    def copies(self, tensors: Tensors) -> Tensors:
+        """Weights that the model may change in place, as batch normalisation does."""
+        return {
+            name: tensors[name].clone().requires_grad_(weight.requires_grad)
+            for name, weight in self.weights().items()
+        }
+
+    def loss_of(
+        self, tensors: Tensors, weights: Tensors, mode: AbstractContextManager[object]
+    ) -> Tensor:
+        """The loss on the batch in `tensors`. A buffer that the model replaces is so in `weights`."""
+        by_path = {path: weights[_public(path)] for path in _weights(self)}
+        batch = {name: tensors[name].clone() for name in self._inputs + self._targets}
+        loss = functional_call(self, by_path, (batch, mode))
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise L2NormError("the loss must be a tensor that holds one number")
+        weights.update((_public(path), tensor) for path, tensor in by_path.items())
+        return loss
+
+    def outputs_of(self, tensors: Tensors) -> list[Tensor]:
+        weights = {name: tensors[name].clone() for name in self.model_weights()}
+        inputs = tuple(tensors[name].clone() for name in self._inputs)
+        outputs = tree_leaves(functional_call(self.model, weights, inputs))
+        return [output for output in outputs if isinstance(output, torch.Tensor)]

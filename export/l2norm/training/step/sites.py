@@ -1,0 +1,206 @@
+"""Puts our op in place of a model's normalisations while the model's own code runs.
+
+The model is traced twice. The first trace gives every tensor as an output, so that what the ONNX
+matcher finds in it can be tied to the model's calls of PyTorch. In the second, the last call of
+each site runs our op instead. Nothing reads the rest of the chain then, and autograd, custom
+functions and hooks included, differentiates the model as it always would.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from l2norm import spec
+from l2norm.graph import Report, fuse_model, our_nodes, read_attributes
+from l2norm.torch import normalize, ops
+
+Operand = tuple[int, int]  # which call, and which of its floating-point tensors
+Recipe = Callable[[dict[Operand, Tensor]], Tensor]
+
+
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    shape = torch.broadcast_shapes(x1.shape, x2.shape)
+    dim = dim % len(shape) - len(shape)
+
+    def unit(x: Tensor) -> Tensor:
+        is_whole = x.dim() >= -dim and x.shape[dim] == shape[dim]
+        return normalize(x if is_whole else x.expand(shape), dim=dim, eps=eps)
+
+    return (unit(x1) * unit(x2)).sum(dim)
+
+
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    axes = [axis for axis in range(v.dim()) if axis != dim]
+    return (normalize(v, dim=axes, eps=0.0) if axes else v.sign()) * g
+
+
+def _set_data(tensor: Tensor, data: Tensor) -> None:
+    tensor.detach().copy_(data.detach())
+
+
+# Calls that hide a normalisation from the matcher, or a change from the trace.
+_SPELLED_OUT: dict[Any, Callable[..., Any]] = {
+    torch.nn.functional.normalize: normalize,
+    torch.cosine_similarity: _cosine_similarity,
+    torch._weight_norm: _weight_norm,
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+}
+_DETACHING = {Tensor.detach, torch.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
+
+
+def _floats(*trees: Any) -> list[Tensor]:
+    leaves = tree_leaves(trees)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+
+
+@dataclass
+class Plan:
+    recipes: dict[int, Recipe] = field(default_factory=dict)  # by the call that they replace
+    operands: set[Operand] = field(default_factory=set)
+    targets: dict[int, int] = field(default_factory=dict)  # the operand that a call overwrites
+    notes: list[str] = field(default_factory=list)
+
+
+class _NumberedCalls(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.call = -1
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.call += 1
+        func, kwargs = _SPELLED_OUT.get(func, func), kwargs or {}
+        return self.handle(func, lambda: func(*args, **kwargs), _floats(args, kwargs))
+
+    def handle(self, func: Any, run: Callable[[], Any], operands: list[Tensor]) -> Any:
+        raise NotImplementedError
+
+
+class Recorder(_NumberedCalls):
+    """The first trace. It is never run, so an opaque `sin` can stand where a gradient is cut."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.copies: list[Tensor] = []
+        self._copied: dict[tuple[Tensor, int], int] = {}
+        self._operands: dict[int, Operand] = {}  # by copy: its first use
+        self._results: dict[int, int] = {}  # by copy: the call that gave it
+        self._targets: dict[int, int] = {}
+        self._aliases: dict[Tensor, tuple[Tensor, int]] = {}  # stand-in -> (original, version)
+
+    def _copy(self, tensor: Tensor) -> int:
+        index = self._copied.setdefault((tensor, tensor._version), len(self.copies))
+        if index == len(self.copies):
+            self.copies.append(tensor.clone())
+        return index
+
+    def handle(self, func: Any, run: Callable[[], Any], operands: list[Tensor]) -> Any:
+        copies = [self._copy(operand) for operand in operands]
+        result = run()
+        self._pass_on_changes()
+        if not isinstance(result, Tensor) or not result.is_floating_point():
+            return result
+        for position, copy in enumerate(copies):
+            self._operands.setdefault(copy, (self.call, position))
+            if result is operands[position]:
+                self._targets[self.call] = position
+        if func in _DETACHING:
+            stand_in = result.sin()
+            self._aliases[stand_in] = result, stand_in._version
+            return stand_in
+        loses_gradient = not torch.is_grad_enabled() or func is Tensor.detach_
+        if loses_gradient and (func is Tensor.detach_ or any(t.requires_grad for t in operands)):
+            return result.sin_() if self.call in self._targets else result.sin()
+        if self._copy(result) not in copies:
+            self._results[self._copy(result)] = self.call
+        return result
+
+    def _pass_on_changes(self) -> None:
+        """`norm.data.clamp_(...)` changes the norm too."""
+        for stand_in, (original, version) in self._aliases.items():
+            if stand_in._version != version:
+                original.sin_()
+                self._aliases[stand_in] = original, stand_in._version
+
+    def plan(self, model: ir.Model) -> tuple[Plan, Report]:
+        """Match in the export of a trace whose outputs are the loss, then `copies`."""
+        values = [_copied_value(output) for output in model.graph.outputs[1:]]
+        while len(model.graph.outputs) > 1:
+            model.graph.outputs.pop()
+        RemoveUnusedNodesPass()(model)
+        report = fuse_model(model)
+
+        # Where calls share a value, the first one counts.
+        results = {values[copy]: call for copy, call in reversed(self._results.items())}
+        operands = {values[copy]: use for copy, use in reversed(self._operands.items())}
+        plan, rewritten = Plan(targets=self._targets), {site.name for site in report.sites}
+        for node in (node for node in our_nodes(model) if node.name in rewritten):
+            try:
+                last = next(value for value in _and_products(node.outputs[0]) if value in results)
+                earlier = {value: use for value, use in operands.items() if use[0] <= results[last]}
+                plan.recipes[results[last]] = _recipe(last, earlier, plan.operands)
+            except (StopIteration, LookupError):
+                plan.notes.append(f"{node.name!r} keeps PyTorch's chain of gradient nodes")
+        return plan, report
+
+
+def _copied_value(output: ir.Value) -> ir.Value:
+    node = output.producer()
+    return (node.inputs[0] if node and node.op_type == "Identity" else None) or output
+
+
+def _and_products(value: ir.Value) -> Iterator[ir.Value]:
+    """A factor that is no scale follows our node as a Mul."""
+    yield value
+    for node in value.consumers():
+        if node.op_type == "Mul":
+            yield from _and_products(node.outputs[0])
+
+
+def _recipe(value: ir.Value, operands: dict[ir.Value, Operand], used: set[Operand]) -> Recipe:
+    """How to compute a value of the fused graph from the operands of earlier calls."""
+    if value in operands:
+        used.add(operand := operands[value])
+        return lambda kept: kept[operand]
+    if (constant := ir.convenience.get_const_tensor(value)) is not None:
+        return lambda kept: torch.tensor(constant.numpy())
+    node = value.producer()
+    if node is None:
+        raise LookupError(value.name)
+    operation = (
+        _normalizer(node) if node.domain == spec.DOMAIN else {"Mul": torch.mul}[node.op_type]
+    )
+    parts = [_recipe(part, operands, used) for part in node.inputs if part is not None]
+    return lambda kept: operation(*(part(kept) for part in parts))
+
+
+def _normalizer(node: ir.Node) -> Callable[..., Tensor]:
+    attributes = read_attributes(node)
+    return lambda x, scale=None: ops.normalize(x, scale, attributes.axes, *attributes.epsilons)
+
+
+class Substituter(_NumberedCalls):
+    """The second trace."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self._plan = plan
+        self._kept: dict[Operand, Tensor] = {}
+
+    def handle(self, func: Any, run: Callable[[], Any], operands: list[Tensor]) -> Any:
+        for position, operand in enumerate(operands):
+            if (self.call, position) in self._plan.operands:
+                # A copy, since `x /= norm` overwrites x. The exporter drops it.
+                self._kept[self.call, position] = operand.clone()
+        if self.call not in self._plan.recipes:
+            return run()
+        result = self._plan.recipes[self.call](self._kept)
+        if self.call in self._plan.targets:
+            return operands[self._plan.targets[self.call]].copy_(result)
+        return result

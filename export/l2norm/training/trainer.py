@@ -1,0 +1,152 @@
+"""Drives an exported training step on ONNX Runtime. Needs no PyTorch."""
+
+import functools
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import ArrayLike
+
+from l2norm import ort
+from l2norm.errors import L2NormError
+from l2norm.graph import load_model, save_model
+from l2norm.training import step_format
+
+if TYPE_CHECKING:
+    import onnxruntime
+
+
+class _Graph:
+    """A session whose inputs are a batch, then part of the state."""
+
+    def __init__(self, path: Path, state: dict[str, np.ndarray], options: dict[str, Any]) -> None:
+        model = load_model(path)
+        inputs = {str(value.name): value for value in model.graph.inputs}
+        self.batch = {name: value for name, value in inputs.items() if name not in state}
+        self.state = [name for name in inputs if name in state]
+        self.outputs = [str(value.name) for value in model.graph.outputs]
+        self.session: onnxruntime.InferenceSession = ort.session(path, **options)
+
+    def run(
+        self, outputs: list[str], batch: tuple[ArrayLike, ...], state: dict[str, np.ndarray]
+    ) -> list[np.ndarray]:
+        if len(batch) != len(self.batch):
+            raise L2NormError(f"expected the arrays {list(self.batch)}, got {len(batch)}")
+        feeds, sizes = {name: state[name] for name in self.state}, dict[str, int]()
+        for (name, value), given in zip(self.batch.items(), batch, strict=True):
+            feeds[name] = _conform(np.asarray(given), value, sizes)
+        return self.session.run(outputs, feeds)
+
+
+def _conform(array: np.ndarray, value: ir.Value, sizes: dict[str, int]) -> np.ndarray:
+    """ONNX Runtime would broadcast one target over a batch, so named sizes are checked here."""
+    assert value.dtype is not None
+    assert value.shape is not None
+    dtype = value.dtype.numpy()
+    expected = tuple(
+        dim if isinstance(dim, int) else sizes.setdefault(str(dim), size)
+        for dim, size in zip(value.shape, array.shape, strict=False)
+    )
+    fits = array.ndim == value.shape.rank() and array.shape == expected
+    if not fits or not np.can_cast(array.dtype, dtype, "same_kind"):
+        known = "".join(f", {name} = {size}" for name, size in sizes.items())
+        raise L2NormError(
+            f"{value.name} must be {dtype}{value.shape}{known}; "
+            f"got {array.dtype}{list(array.shape)}"
+        )
+    return array.astype(dtype, copy=False)
+
+
+class Trainer:
+    """Trains what `export_step` wrote to `directory`, from the start or from a `checkpoint`.
+
+    Other arguments go to `l2norm.ort.session`. `state` holds the parameters and buffers under
+    their PyTorch names, and the optimizer's tensors.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        checkpoint: str | os.PathLike[str] | None = None,
+        **session_arguments: Any,
+    ) -> None:
+        self._directory = Path(directory)
+        self._session_arguments = session_arguments
+        self.state = step_format.read_state(self._directory / step_format.INITIAL_STATE)
+        if checkpoint is not None:
+            self.load(checkpoint)
+        self._step = self._open(step_format.STEP_MODEL)
+        self._updated = self._outputs_named(step_format.NEXT)
+
+    def _open(self, name: str) -> _Graph:
+        return _Graph(self._directory / name, self.state, self._session_arguments)
+
+    def _outputs_named(self, prefix: str) -> dict[str, str]:
+        outputs = self._step.outputs
+        return {name.removeprefix(prefix): name for name in outputs if name.startswith(prefix)}
+
+    @functools.cached_property
+    def _eval(self) -> _Graph:
+        return self._open(step_format.EVAL_MODEL)
+
+    @property
+    def steps(self) -> int:
+        """How many steps have been taken since the export."""
+        return int(self.state[step_format.STEPS])
+
+    @property
+    def learning_rates(self) -> np.ndarray:
+        """One for each of the optimizer's parameter groups. Assign one number to set them all."""
+        return self.state[step_format.LEARNING_RATES]
+
+    @learning_rates.setter
+    def learning_rates(self, rates: ArrayLike) -> None:
+        self.learning_rates[...] = rates
+
+    def step(self, *batch: ArrayLike) -> float:
+        """Update the state from the model's inputs, then the targets. Returns the loss before."""
+        outputs = [step_format.LOSS, *self._updated.values()]
+        loss, *updated = self._step.run(outputs, batch, self.state)
+        self.state.update(zip(self._updated, updated, strict=True))
+        return loss.item()
+
+    def gradients(self, *batch: ArrayLike) -> dict[str, np.ndarray]:
+        """Each trained parameter's gradient on this batch. Changes nothing."""
+        outputs = self._outputs_named(step_format.GRADIENT)
+        gradients = self._step.run(list(outputs.values()), batch, self.state)
+        return dict(zip(outputs, gradients, strict=True))
+
+    def predict(self, *inputs: ArrayLike) -> list[np.ndarray]:
+        """The outputs of the model in evaluation mode, with the weights as they are now."""
+        return self._eval.run(self._eval.outputs, inputs, self.state)
+
+    def save(self, checkpoint: str | os.PathLike[str]) -> None:
+        """Write the state. An earlier file there stays whole until the new one is."""
+        step_format.write_state(self.state, Path(checkpoint))
+
+    def load(self, checkpoint: str | os.PathLike[str]) -> None:
+        """Take up a state that `save` wrote for the same model and optimizer."""
+        state = step_format.read_state(Path(checkpoint))
+        expected, found = (
+            {name: f"{array.dtype}{list(array.shape)}" for name, array in arrays.items()}
+            for arrays in (self.state, state)
+        )
+        for name in {**expected, **found}:
+            if expected.get(name) != found.get(name):
+                raise L2NormError(
+                    f"{os.fspath(checkpoint)!r} is from another model or optimizer: its {name!r} "
+                    f"is {found.get(name, 'absent')}, and here it is {expected.get(name, 'absent')}"
+                )
+        self.state = state
+
+    def export_for_inference(self, path: str | os.PathLike[str]) -> None:
+        """Write the model in evaluation mode, with the weights as they are now, as an ONNX file."""
+        model = load_model(self._directory / step_format.EVAL_MODEL)
+        for value in [value for value in model.graph.inputs if value.name in self.state]:
+            model.graph.inputs.remove(value)
+            if value.uses() or value.is_graph_output():
+                value.const_value = ir.tensor(self.state[str(value.name)], name=value.name)
+                model.graph.register_initializer(value)
+        save_model(model, path)
