@@ -7,7 +7,7 @@ that optimiser loses small epsilons.
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import onnx
 import onnx_ir as ir
@@ -30,7 +30,7 @@ _PORTABLE_IR_VERSION = 10
 def export(
     model: Any,
     args: Any,
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | BinaryIO,
     *,
     trainable: bool = False,
     **torch_onnx_export_kwargs: Any,
@@ -40,8 +40,9 @@ def export(
     With `trainable`, every parameter stays an initializer under its PyTorch name, and the graph is
     one that ONNX Runtime training can differentiate. The report lists the sites and the refusals.
     """
-    path = Path(path)
-    if path.is_dir() or not path.parent.is_dir():
+    if isinstance(path, str | os.PathLike) and (
+        Path(path).is_dir() or not Path(path).parent.is_dir()
+    ):
         raise L2NormError(f"cannot write {path}: it must be a file in a folder that exists")
 
     options = {"verbose": False, **torch_onnx_export_kwargs}
@@ -57,19 +58,32 @@ def export(
     if weights_may_change and not use_dynamo:
         options.update(torchscript.KEEP_WEIGHTS)
 
-    with (dynamo if use_dynamo else torchscript).capture(model, args, options) as exported:
-        held = weights.hold(exported, model) if weights_may_change else {}
-        report = fuse_model(exported, trainable=weights_may_change)
-        widen_vanishing_guards(exported, report)
-        if optimize or trainable:
-            optimise(exported)
-        if trainable:
-            training.make_differentiable(exported)
-        weights.release(exported, held, with_values=with_values, as_inputs=as_inputs)
-        _lower_ir_version(exported)
+    try:
+        exported = (dynamo if use_dynamo else torchscript).capture(model, args, options)
+    except torch.onnx.OnnxExporterError as error:
+        raise L2NormError(f"PyTorch cannot export the model: {_first_cause(error)}") from error
+    held = weights.hold(exported, model) if weights_may_change else {}
+    report = fuse_model(exported, trainable=weights_may_change)
+    widen_vanishing_guards(exported, report)
+    if optimize or trainable:
+        optimise(exported)
+    if trainable:
+        training.make_differentiable(exported)
+    weights.release(exported, held, with_values=with_values, as_inputs=as_inputs)
+    _lower_ir_version(exported)
+    if isinstance(path, str | os.PathLike):
         save_model(exported, path, external_data=external_data)
+    else:
+        path.write(ir.to_proto(exported).SerializeToString())
     # The file's own list: the optimiser merges equal sites, and `l2norm.torch` brings its own.
     return replace(report, sites=list(map(Site.of, our_nodes(exported))), existing=[])
+
+
+def _first_cause(error: BaseException) -> str:
+    """It names the operator or the line, which PyTorch buries under a page of advice."""
+    while error.__cause__:
+        error = error.__cause__
+    return str(error).strip().split("\n\n")[0] or type(error).__name__
 
 
 def _lower_ir_version(model: ir.Model) -> None:

@@ -1,4 +1,4 @@
-"""Find where a model stops its gradient. ONNX cannot say that, so training would differ silently."""
+"""Find where a model stops its gradient, which ONNX cannot express."""
 
 import traceback
 from collections.abc import Callable, Iterable
@@ -20,7 +20,8 @@ _SCRIPTED_DETACHES = ("aten::detach", "prim::data", "aten::set_grad_enabled")
 def refuse_cut_gradients(model: Any, args: Any, kwargs: dict[str, Any] | None) -> None:
     """Run the model once, and raise if an output depends on a value whose gradient was stopped."""
     if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-        if any(model.inlined_graph.findAllNodes(kind) for kind in _SCRIPTED_DETACHES):
+        graph: Any = model.inlined_graph
+        if any(graph.findAllNodes(kind) for kind in _SCRIPTED_DETACHES):
             raise _refusal("in the scripted model")
         return
     if isinstance(model, torch.export.ExportedProgram):
@@ -78,7 +79,7 @@ class _CutWatcher(TorchFunctionMode):
 def _stops_gradient(func: Callable[..., Any], name: str, args: Any) -> bool:
     return (
         name in _DETACHES
-        or func == torch.Tensor.data.__get__
+        or getattr(func, "__self__", None) is torch.Tensor.data
         or (name == "wrap_with_set_grad_enabled" and not args[0])
         # Our own operator's forward pass runs without autograd, and its gradient is exported.
         or (not torch.is_grad_enabled() and getattr(func, "namespace", "") != "l2norm")

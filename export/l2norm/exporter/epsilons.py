@@ -1,85 +1,117 @@
 """Keep the epsilons that stay outside our nodes: at refused sites, and in shared norms."""
 
+from collections.abc import Iterator, Sequence
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from l2norm.graph import Report
+from l2norm.graph.nodes import Names, all_nodes
+
+_HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
+_SMALLEST_HALF = float(np.finfo(np.float16).smallest_subnormal)
 
 _CASTS = {"Cast", "CastLike", "Identity"}
 _GUARDS = {"Add", "Clip", "Max"}
-_CARRIERS = _CASTS | _GUARDS | {"Expand", "Pow", "Reciprocal", "Reshape", "Sqrt", "Unsqueeze"}
+_RESHAPES = {"Expand", "Reshape", "Unsqueeze"}
+_INVERSES = {"Div", "Pow", "Reciprocal"}
+
+
+def _through_casts(value: ir.Value | None) -> Iterator[ir.Value]:
+    """The value, then what it was before each cast."""
+    while value:
+        yield value
+        producer = value.producer()
+        value = producer.inputs[0] if producer and producer.op_type in _CASTS else None
 
 
 def true_scalar(value: ir.Value | None) -> float | None:
     """A floating-point constant of one element, as it was before any cast."""
-    while value and (producer := value.producer()) and producer.op_type in _CASTS:
-        value = producer.inputs[0]
-    tensor = ir.convenience.get_const_tensor(value) if value else None
+    tensor = ir.convenience.get_const_tensor(list(_through_casts(value))[-1]) if value else None
     if tensor is None or tensor.size != 1 or not tensor.dtype.is_floating_point():
         return None
     return float(tensor.numpy().item())
 
 
+def _dtype(value: ir.Value) -> int | None:
+    """The TorchScript exporter records no types inside the graph."""
+    producer = value.producer()
+    is_cast = producer is not None and producer.op_type == "Cast"
+    return producer.attributes.get_int("to") if producer and is_cast else value.dtype
+
+
 def widen_vanishing_guards(model: ir.Model, report: Report) -> None:
     """Where float16 would round a divisor's guard to zero, compute that divisor in float32."""
-    twins: dict[ir.Value, ir.Value] = {}
-    inverted: set[ir.Value] = set()
-    for node in list(model.graph.all_nodes()):
-        if node.domain or not (_loses_guard(node) or any(value in twins for value in node.inputs)):
-            continue
-        is_inverse = not inverted.isdisjoint(node.inputs)
-        is_division = node.op_type == "Div" and node.inputs[1] in twins
-        output = node.outputs[0]
-        if node.op_type in _CARRIERS or (is_division and true_scalar(node.inputs[0]) is not None):
-            twins[output] = _float32_twin(node, twins)
-            if is_inverse or node.op_type in {"Div", "Pow", "Reciprocal"}:
-                inverted.add(output)
-        elif is_division or (node.op_type == "Mul" and is_inverse):
-            result = _cast(_float32_twin(node, twins), output.dtype or ir.DataType.FLOAT16, node)
-            ir.convenience.replace_nodes_and_values(
-                node.graph, node, [node], [], [output], [result]
-            )
-            report.notes.append(f"{node.name} divides in float32: its epsilon is 0 in float16")
-    if twins:
-        ir.passes.common.RemoveUnusedNodesPass()(model)
-        ir.passes.common.NameFixPass()(model)
+    if any(map(_loses_guard, all_nodes(model))):
+        widener = _Widener(model)
+        for node in list(all_nodes(model)):
+            if widener.visit(node):
+                report.notes.append(f"{node.name!r} divides in float32, to keep its epsilon.")
+        RemoveUnusedNodesPass()(model)
 
 
 def _loses_guard(node: ir.Node) -> bool:
-    if node.op_type not in _GUARDS:
+    if node.domain or node.op_type not in _GUARDS:
         return False
-    operands = [value for value in node.inputs if value]
-    if not any(value.dtype == ir.DataType.FLOAT16 for value in (*operands, *node.outputs)):
+    guards = [value for value in node.inputs if 0 < (true_scalar(value) or 0) < _SMALLEST_HALF]
+    return any(_HALF in (node.outputs[0].dtype, *map(_dtype, _through_casts(g))) for g in guards)
+
+
+class _Widener:
+    """Gives each value after a lost guard a float32 twin, which only a division goes on to use."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._names = Names(model)
+        self._twins: dict[ir.Value | None, ir.Value] = {}
+        self._types: dict[ir.Value | None, int] = {}
+        self._inverses: set[ir.Value] = set()
+
+    def visit(self, node: ir.Node) -> bool:
+        """True if the node is a division, and now uses the twin."""
+        widened = [value for value in node.inputs if value in self._twins]
+        if node.domain or not (widened or _loses_guard(node)):
+            return False
+        output, op_type = node.outputs[0], node.op_type
+        dtype = _dtype(output) or (self._types[widened[0]] if widened else _HALF)
+        if dtype not in (_HALF, _FLOAT):
+            return False
+        is_inverse = not self._inverses.isdisjoint(widened)
+        is_product = op_type == "Mul" or (op_type == "Div" and node.inputs[1] in widened)
+        if is_product and all(true_scalar(value) is None for value in node.inputs):
+            if op_type == "Div" or is_inverse:
+                _become_cast(node, self._twin(node), dtype)
+            return node.op_type == "Cast"
+        if is_product or op_type in {*_CASTS, *_GUARDS, *_RESHAPES, "Pow", "Reciprocal", "Sqrt"}:
+            self._twins[output], self._types[output] = self._twin(node), dtype
+            if is_inverse or op_type in _INVERSES:
+                self._inverses.add(output)
         return False
-    smallest = float(np.finfo(np.float16).smallest_subnormal)
-    return any(0 < (true_scalar(value) or 0) < smallest for value in operands)
+
+    def _twin(self, node: ir.Node) -> ir.Value:
+        def insert(op_type: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> ir.Value:
+            twin = ir.node(op_type, inputs, attributes, metadata_props=dict(node.metadata_props))
+            node.prepend(self._names.give(twin, f"{node.name}_float32"))
+            return twin.outputs[0]
+
+        def widen(value: ir.Value | None) -> ir.Value | None:
+            if value is None or value in self._twins:
+                return self._twins.get(value)
+            if (scalar := true_scalar(value)) is not None:
+                return insert("Constant", [], {"value": ir.tensor(scalar, _FLOAT)})
+            return insert("Cast", [value], {"to": _FLOAT.value})
+
+        first, *rest = node.inputs
+        if node.op_type in _CASTS:
+            return insert("Identity", [widen(first)], {})
+        operands = [widen(first), *(rest if node.op_type in _RESHAPES else map(widen, rest))]
+        return insert(node.op_type, operands, dict(node.attributes))
 
 
-def _float32_twin(node: ir.Node, twins: dict[ir.Value, ir.Value]) -> ir.Value:
-    """The node's result, computed in float32 just before it."""
-
-    def widen(value: ir.Value | None) -> ir.Value | None:
-        if value is None or value in twins:
-            return twins.get(value) if value else None
-        if (scalar := true_scalar(value)) is not None:
-            return _insert(node, "Constant", [], {"value_float": scalar})
-        return _cast(value, ir.DataType.FLOAT, node)
-
-    first, *rest = node.inputs
-    if node.op_type in _CASTS:
-        return _insert(node, "Identity", [widen(first)], {})
-    if node.op_type not in {"Expand", "Reshape", "Unsqueeze"}:
-        rest = [widen(value) for value in rest]
-    return _insert(node, node.op_type, [widen(first), *rest], dict(node.attributes))
-
-
-def _cast(value: ir.Value, dtype: ir.DataType, before: ir.Node) -> ir.Value:
-    return _insert(before, "Cast", [value], {"to": dtype.value})
-
-
-def _insert(
-    before: ir.Node, op_type: str, inputs: list[ir.Value | None], attributes: dict
-) -> ir.Value:
-    node = ir.node(op_type, inputs, attributes, metadata_props=dict(before.metadata_props))
-    before.prepend(node)
-    return node.outputs[0]
+def _become_cast(node: ir.Node, source: ir.Value, dtype: int) -> None:
+    """In place, so that the node and its output keep their names and uses."""
+    node.op_type = "Cast"
+    node.resize_inputs(1)
+    node.replace_input_with(0, source)
+    node.attributes["to"] = ir.AttrInt64("to", int(dtype))

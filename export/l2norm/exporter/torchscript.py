@@ -1,19 +1,17 @@
 """Capture with PyTorch's TorchScript exporter (`dynamo=False`)."""
 
-import tempfile
+import io
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import onnx
 import onnx_ir as ir
 import torch
 from torch.onnx._internal.torchscript_exporter import registration, symbolic_helper, utils
 
-from l2norm.exporter.failures import explained
 from l2norm.exporter.state import preserved
-from l2norm.graph import load_model
 
 # With these, no weight is folded into another or merged with an equal one.
 KEEP_WEIGHTS = {"do_constant_folding": False, "keep_initializers_as_inputs": True}
@@ -24,15 +22,33 @@ _SIXTEEN_BIT = {"Half": ir.DataType.FLOAT16, "BFloat16": ir.DataType.BFLOAT16}
 _GUARDS = {"add": 7, "max": 7, "maximum": 7, "clamp": 11, "clamp_min": 11}
 
 
-@contextmanager
-def capture(model: Any, args: Any, options: dict[str, Any]) -> Iterator[ir.Model]:
+def capture(model: Any, args: Any, options: dict[str, Any]) -> ir.Model:
     """The graph, with its scalars and `cosine_similarity` as the default exporter writes them."""
-    # A folder, because PyTorch puts the weights of a model over 2 GB beside the file.
-    with tempfile.TemporaryDirectory() as folder:
-        file = str(Path(folder, "model.onnx"))
-        with explained(), preserved(model), _own_translations():
-            torch.onnx.export(model, args, file, **options, dynamo=False)
-        yield load_model(file)
+    file: Any = io.BytesIO()
+    with preserved(model), _own_translations(), _collecting_weights() as weights:
+        torch.onnx.export(model, args, file, **options, dynamo=False, export_params=False)
+    exported = ir.from_proto(onnx.load_model_from_string(file.getvalue()))
+    graph = exported.graph
+    for value in [value for value in graph.inputs if value.name in weights]:
+        value.const_value = ir.tensor(weights[value.name].detach(), name=value.name)
+        graph.register_initializer(value)
+    graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
+    return exported
+
+
+@contextmanager
+def _collecting_weights() -> Iterator[dict[str | None, torch.Tensor]]:
+    """The weights after constant folding. Passing them through a file would double the time."""
+    weights: dict[str | None, torch.Tensor] = {}
+    model_to_graph = utils._model_to_graph
+
+    def collect(*args: Any, **kwargs: Any) -> Any:
+        graph, folded, outputs = model_to_graph(*args, **kwargs)
+        weights.update(folded)
+        return graph, folded, outputs
+
+    with mock.patch.object(utils, "_model_to_graph", collect):
+        yield weights
 
 
 def _own_translations() -> AbstractContextManager[Any]:

@@ -1,4 +1,4 @@
-"""Hide a model's weights from the matcher and the optimiser, which would take them for constants."""
+"""Hide the weights from the matcher and the optimiser, which would take them for constants."""
 
 from typing import Any
 
@@ -14,13 +14,10 @@ def hold(exported: ir.Model, model: Any) -> Held:
     held: Held = {}
     for names, tensor in _weights(model):
         copies = [graph.initializers.pop(name) for name in names if name in graph.initializers]
-        for copy in copies:
-            if copy.is_graph_input():
-                graph.inputs.remove(copy)
         if not copies and not isinstance(tensor, torch.nn.Parameter):
             continue
         contents = ir.tensor(tensor.detach(), name=names[0])
-        value = copies[0] if copies else ir.val(names[0], contents.dtype, contents.shape)
+        value = copies[0] if copies else ir.val(names[0], contents.dtype, tensor.shape)
         for copy in copies[1:]:
             copy.replace_all_uses_with(value, replace_graph_outputs=True)
         held[value] = value.const_value or contents
@@ -33,8 +30,6 @@ def hold(exported: ir.Model, model: Any) -> Held:
 
 def _make_constant(graph: ir.Graph, initializer: ir.Value) -> None:
     """What is left is no weight, though the matcher would take a float initializer for one."""
-    if initializer.is_graph_input():
-        graph.inputs.remove(initializer)
     del graph.initializers[str(initializer.name)]
     constant = ir.val(initializer.name, type=initializer.type, shape=initializer.shape)
     node = ir.node("Constant", [], {"value": initializer.const_value}, outputs=[constant])

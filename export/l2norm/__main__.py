@@ -1,0 +1,3 @@
+from l2norm.cli import main
+
+main()

@@ -1,0 +1,36 @@
+"""A fusion report as tables or JSON."""
+
+from typing import TYPE_CHECKING
+
+from l2norm import spec
+from l2norm.cli.output import print_json, print_line, print_table
+
+if TYPE_CHECKING:
+    from l2norm.graph import Report, Site
+
+_SITE_COLUMNS = ("node", "module", "operator", "axes", "epsilons", "type")
+
+
+def print_report(report: "Report", action: str, *, as_json: bool = False) -> None:
+    """`action` says what became of the sites, as in "3 sites fused"."""
+    if as_json:
+        print_json(report.to_dict())
+        return
+    if not report.sites:
+        print_line(f"0 sites {action}")
+    for sites, state in ((report.sites, action), (report.existing, "already fused")):
+        print_table(f"{_count(sites)} {state}", _SITE_COLUMNS, map(_site_row, sites))
+    refusals = [(refusal.name, refusal.module, refusal.reason) for refusal in report.refusals]
+    print_table(f"{_count(refusals)} left alone", ("node", "module", "reason"), refusals)
+    for note in report.notes:
+        print_line(f"note: {note}")
+
+
+def _count(sites: list) -> str:
+    return "1 site" if len(sites) == 1 else f"{len(sites)} sites"
+
+
+def _site_row(site: "Site") -> tuple[object, ...]:
+    epsilons = zip(spec.EPSILONS, site.attributes.epsilons, strict=True)
+    described = " ".join(f"{name}={value:g}" for name, value in epsilons if value) or "none"
+    return site.name, site.module, site.op, list(site.attributes.axes), described, site.dtype

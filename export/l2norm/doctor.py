@@ -1,0 +1,146 @@
+"""What this machine can run, and the fix for what it cannot."""
+
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from importlib import metadata
+from typing import Literal
+
+from packaging.requirements import Requirement
+
+from l2norm import trt
+from l2norm.native import cpu, cuda
+
+# "missing" is an optional part; "broken" is one that is installed and does not work.
+Status = Literal["ok", "missing", "broken"]
+
+# Distribution -> the extra that brings it. They all unpack into one folder, onnxruntime/.
+_ONNX_RUNTIMES = {
+    "onnxruntime": "cpu",
+    "onnxruntime-gpu": "gpu",
+    "onnxruntime-training-cpu": "train",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    part: str
+    status: Status
+    found: str
+    fix: str = ""
+
+
+def examine() -> list[Finding]:
+    versions = ", ".join(f"{name} {_version(name)}" for name in ("l2norm", "onnx", "onnx-ir"))
+    return [
+        Finding("Python", "ok", f"{platform.python_version()} on {platform.machine()}, {versions}"),
+        _cpu_kernels(),
+        _onnx_runtime(),
+        _extra("PyTorch export", "torch"),
+        _training_api(),
+        *_cuda(),
+        *_tensorrt(),
+    ]
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _install(extra: str) -> str:
+    return f'pip install ".[{extra}]" in the l2norm checkout'
+
+
+def _cpu_kernels() -> Finding:
+    try:
+        default, *others = cpu.instruction_sets()
+    except (OSError, ValueError) as error:
+        return Finding("CPU kernels", "broken", str(error), _install("cpu"))
+    return Finding(
+        "CPU kernels", "ok", default + (f" (also {', '.join(others)})" if others else "")
+    )
+
+
+def _onnx_runtime() -> Finding:
+    part = "ONNX Runtime"
+    names = sorted(set(metadata.packages_distributions().get("onnxruntime", ())))
+    found = ", ".join(f"{name} {_version(name)}" for name in names)
+    if not names:
+        return Finding(part, "missing", "not installed", _install("cpu"))
+    extra = _ONNX_RUNTIMES.get(names[-1], "cpu")
+    reinstall = f"pip uninstall -y {' '.join(names)} && {_install(extra)}"
+    if len(names) > 1:
+        return Finding(part, "broken", f"{found} overwrite each other's files", reinstall)
+    try:
+        providers = _run_one_node()
+    except Exception as error:  # ONNX Runtime's errors share no other base class.
+        return Finding(part, "broken", f"{found} cannot run the kernel: {error}", reinstall)
+    return Finding(part, "ok", f"{found} runs the kernel; providers: {', '.join(providers)}")
+
+
+def _run_one_node() -> list[str]:
+    import numpy as np
+    import onnx.parser
+    import onnxruntime
+
+    from l2norm import ort, spec
+
+    # Without a fallback function, so that only the kernel can run it.
+    model = onnx.parser.parse_model(
+        f'<ir_version: 8, opset_import: ["": 13, "{spec.DOMAIN}": {spec.VERSION}]> '
+        f"probe (float[2] x) => (float[2] y) {{ y = {spec.DOMAIN}.{spec.FORWARD}(x) }}"
+    )
+    session = ort.session(model, providers=["CPUExecutionProvider"])
+    (y,) = session.run(None, {"x": np.array([3, 4], np.float32)})
+    if not np.allclose(y, [0.6, 0.8]):
+        raise ArithmeticError(f"[3, 4] gave {y}")
+    return onnxruntime.get_available_providers()
+
+
+def _extra(part: str, extra: str) -> Finding:
+    """The packages of one of our extras, against the versions that it asks for."""
+    requirements = map(Requirement, metadata.requires("l2norm") or ())
+    wanted = [r for r in requirements if r.marker and r.marker.evaluate({"extra": extra})]
+    status: Status = "ok"
+    found = []
+    for requirement in wanted:
+        if not (version := _version(requirement.name)):
+            return Finding(part, "missing", f"{requirement.name} is not installed", _install(extra))
+        found.append(f"{requirement.name} {version}")
+        if not requirement.specifier.contains(version, prereleases=True):
+            status, found[-1] = "broken", f"{found[-1]} (needs {requirement.specifier})"
+    return Finding(part, status, ", ".join(found), "" if status == "ok" else _install(extra))
+
+
+def _training_api() -> Finding:
+    finding = _extra("ONNX Runtime training API", "train")
+    fix = f"in an environment of its own, with Python 3.12 or older: {finding.fix}"
+    return replace(finding, fix=fix) if finding.fix else finding
+
+
+def _cuda() -> Iterator[Finding]:
+    if cuda.is_built():
+        yield Finding("CUDA kernels", "ok", "built")
+    else:
+        yield Finding("CUDA kernels", "missing", "not built", cuda.REMEDY)
+    if devices := cuda.devices():
+        names = ("{} (sm_{}{})".format(device.name, *device.capability) for device in devices)
+        yield Finding("GPU", "ok", ", ".join(names))
+    else:
+        yield Finding("GPU", "missing", "none found", "needs an NVIDIA GPU and its driver")
+
+
+def _tensorrt() -> Iterator[Finding]:
+    if not (version := trt.installed()):
+        yield Finding("TensorRT", "missing", "not installed", _install("tensorrt"))
+    elif obstacle := trt.why_unavailable():
+        yield Finding("TensorRT", "ok", f"{version}; engines cannot run here: {obstacle}")
+    else:
+        yield Finding("TensorRT", "ok", version)
+    if trt.has_library():
+        yield Finding("TensorRT C++ plugin", "ok", "built")
+    else:
+        yield Finding("TensorRT C++ plugin", "missing", "not built", trt.LIBRARY_REMEDY)

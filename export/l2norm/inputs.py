@@ -1,0 +1,140 @@
+"""Inputs to run an ONNX model on: generated, or read from an .npz file."""
+
+import math
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from l2norm.errors import L2NormError
+
+Feeds = dict[str, np.ndarray]
+
+DEFAULT_BATCH = 2
+DEFAULT_SIZE = 32
+MAX_GENERATED_ELEMENTS = 2**28
+
+_KEEPS_VALUES = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
+
+
+def required_inputs(model: ir.Model) -> dict[str, ir.Value]:
+    """The graph's inputs that have no default value."""
+    return {str(value.name): value for value in model.graph.inputs if not value.is_initializer()}
+
+
+def model_inputs(model: ir.Model, file: Path | None = None, sizes: Sequence[str] = ()) -> Feeds:
+    """The arrays of `file`, or else seeded random ones.
+
+    Each of `sizes` is NAME=SIZE for a dynamic dimension, or INPUT=2x3x224 for a whole input.
+    """
+    if file:
+        return _load(model, file)
+    inputs = required_inputs(model)
+    chosen = _parse_sizes(sizes, inputs)
+    generator = np.random.default_rng(0)
+    return {
+        name: _generate(value, _shape(value, chosen), generator) for name, value in inputs.items()
+    }
+
+
+def _parse_sizes(sizes: Sequence[str], inputs: Mapping[str, ir.Value]) -> dict[str, list[int]]:
+    dimensions = {
+        dimension.value
+        for value in inputs.values()
+        for dimension in value.shape or ()
+        if isinstance(dimension, ir.SymbolicDim) and dimension.value
+    }
+    chosen = {}
+    for text in sizes:
+        name, _, numbers = text.rpartition("=")
+        if not name or not all(number.isdecimal() for number in numbers.split("x")):
+            raise L2NormError(f"the size {text!r} is neither NAME=SIZE nor INPUT=2x3x224")
+        chosen[name] = [int(number) for number in numbers.split("x")]
+        if name not in inputs and not (name in dimensions and len(chosen[name]) == 1):
+            raise L2NormError(
+                f"the size {text!r} fits none of the model's inputs {list(inputs)} "
+                f"and dynamic dimensions {sorted(dimensions)}"
+            )
+    return chosen
+
+
+def _shape(value: ir.Value, chosen: dict[str, list[int]]) -> list[int]:
+    """Adds to `chosen` the sizes that it picks, so that one name has one size."""
+    if value.name in chosen:
+        return chosen[value.name]
+    if value.shape is None:
+        raise L2NormError(f"the input {value.name!r} has no shape: give it as {value.name}=2x3")
+    shape = []
+    for axis, dimension in enumerate(value.shape):
+        default = DEFAULT_SIZE if axis else DEFAULT_BATCH
+        if isinstance(dimension, int):
+            shape.append(dimension if dimension >= 0 else default)
+        elif dimension.value:
+            shape.append(chosen.setdefault(dimension.value, [default])[0])
+        else:
+            shape.append(default)
+    return shape
+
+
+def _generate(value: ir.Value, shape: list[int], generator: np.random.Generator) -> np.ndarray:
+    dtype = value.dtype
+    if not isinstance(value.type, ir.TensorType) or dtype is None or dtype.is_string():
+        raise L2NormError(f"cannot generate the input {value.name!r}: give it in an .npz file")
+    if math.prod(shape) > MAX_GENERATED_ELEMENTS:
+        raise L2NormError(
+            f"the input {value.name!r} of shape {shape} is over the limit of "
+            f"{MAX_GENERATED_ELEMENTS:,} generated elements: give it in an .npz file"
+        )
+    if "mask" in str(value.name).lower() or (not shape and not dtype.is_floating_point()):
+        return np.ones(shape, dtype.numpy())
+    if dtype.is_floating_point():
+        return np.asarray(generator.standard_normal(shape, np.float32), dtype.numpy())
+    count = min(_index_limits(value), default=256 if dtype == ir.DataType.UINT8 else 2)
+    return generator.integers(count, size=shape).astype(dtype.numpy())
+
+
+def _index_limits(value: ir.Value) -> list[int]:
+    """The lengths of the tables that this integer tensor looks things up in."""
+    limits, pending = [], [value]
+    while pending:
+        for node, position in pending.pop().uses():
+            table = node.inputs[0]
+            if node.op_type in _KEEPS_VALUES and position == 0:
+                pending.append(node.outputs[0])
+            elif node.op_type == "Gather" and position == 1 and table and table.shape:
+                limits.append(table.shape[node.attributes.get_int("axis", 0)])
+    return [limit for limit in limits if isinstance(limit, int)]
+
+
+def _load(model: ir.Model, file: Path) -> Feeds:
+    inputs = required_inputs(model)
+    try:
+        if not zipfile.is_zipfile(file):
+            raise ValueError("it is not an .npz file" if file.exists() else "it does not exist")
+        with np.load(file, allow_pickle=False) as archive:
+            if missing := [name for name in inputs if name not in archive]:
+                raise ValueError(f"it holds {archive.files}, and the model needs {missing}")
+            return {name: _checked(archive[name], value) for name, value in inputs.items()}
+    except (OSError, ValueError, zipfile.BadZipFile) as error:
+        raise L2NormError(f"cannot take inputs from {str(file)!r}: {error}") from error
+
+
+def _checked(array: np.ndarray, value: ir.Value) -> np.ndarray:
+    if value.shape is not None and not (
+        len(value.shape) == array.ndim
+        and all(
+            not isinstance(wanted, int) or wanted in (size, -1)
+            for wanted, size in zip(value.shape, array.shape, strict=True)
+        )
+    ):
+        raise ValueError(f"{value.name!r} has shape {list(array.shape)}, not {value.shape}")
+    if value.dtype is None or value.dtype.is_string():
+        return array
+    dtype = value.dtype.numpy()
+    if array.dtype.kind == "V" and array.itemsize == dtype.itemsize:
+        return array.view(dtype)  # NumPy saves bfloat16 as raw bytes.
+    if array.dtype.kind == "f" and not value.dtype.is_floating_point():
+        raise ValueError(f"{value.name!r} has type {array.dtype}, not {dtype}")
+    return array.astype(dtype)

@@ -1,0 +1,74 @@
+"""The runtimes that can run a model on this machine."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import onnx.reference
+
+from l2norm import ort, trt
+from l2norm.errors import needs_extra
+from l2norm.inputs import Feeds
+from l2norm.native import cuda
+
+with needs_extra("cpu"):
+    import onnxruntime
+
+# Loads a file, for inputs like these, and returns a function from inputs to its outputs in order.
+Run = Callable[[Feeds], Any]
+Backend = Callable[[Path, Feeds], Run]
+
+STOCK = "ONNX Runtime, fallback"
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_FATAL_ONLY = 4  # Errors come back as exceptions, and need not be logged as well.
+
+
+def _onnx_runtime(open_session: Callable[..., Any], provider: str, path: Path, _: Feeds) -> Run:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    # TF32 would put the matrix products of a GPU beyond float32's tolerance.
+    providers = [(_CUDA, {"use_tf32": 0}), _CPU] if provider == _CUDA else [_CPU]
+    return partial(open_session(str(path), options, providers=providers).run, None)
+
+
+stock: Backend = partial(_onnx_runtime, onnxruntime.InferenceSession, _CPU)
+cpu_kernel: Backend = partial(_onnx_runtime, ort.session, _CPU)
+
+
+def _tensorrt(path: Path, example: Feeds) -> Run:
+    runner = trt.runner_for(path, example)
+    names = [output.name for output in onnx.load(path, load_external_data=False).graph.output]
+    return lambda feeds: list(map(runner.run(feeds).get, names))
+
+
+def or_evaluator(backend: Backend) -> Backend:
+    """With ONNX's slow evaluator for what ONNX Runtime has no kernel for, such as bfloat16."""
+
+    def load(path: Path, example: Feeds) -> Run:
+        try:
+            return backend(path, example)
+        except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
+            return partial(onnx.reference.ReferenceEvaluator(onnx.load(path)).run, None)
+
+    return load
+
+
+def at_hand() -> tuple[dict[str, Backend], dict[str, str]]:
+    """The back ends that can run, and why each of the others cannot."""
+    candidates: dict[str, tuple[Backend, str | None]] = {
+        "ONNX Runtime, CPU kernel": (cpu_kernel, None),
+        STOCK: (stock, None),
+        "ONNX Runtime, CUDA kernel": (partial(_onnx_runtime, ort.session, _CUDA), _why_no_cuda()),
+        "TensorRT": (_tensorrt, trt.why_unavailable()),
+    }
+    return (
+        {name: backend for name, (backend, obstacle) in candidates.items() if not obstacle},
+        {name: obstacle for name, (_, obstacle) in candidates.items() if obstacle},
+    )
+
+
+def _why_no_cuda() -> str | None:
+    if _CUDA not in onnxruntime.get_available_providers():
+        return "this ONNX Runtime has no CUDA provider"
+    return cuda.why_unavailable()

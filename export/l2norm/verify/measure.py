@@ -1,0 +1,28 @@
+"""How far two results are apart."""
+
+import numpy as np
+
+# The error of a wrong shape or a NaN. No two finite results are further apart.
+WORST = 2.0
+
+
+def peak(array: np.ndarray, axis: int | None = None) -> np.ndarray:
+    """The largest finite magnitude."""
+    return np.abs(array).max(axis, initial=0, where=np.isfinite(array), keepdims=axis is not None)
+
+
+@np.errstate(all="ignore")
+def relative_error(
+    actual: np.ndarray, expected: np.ndarray, floor: float, axis: int | None = None
+) -> float:
+    """The largest difference over the largest magnitude (at least `floor`) along `axis`.
+
+    Elements where `expected` is NaN or infinite say nothing, and are left out.
+    """
+    if actual.shape != expected.shape:
+        return WORST
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    magnitude = np.maximum(np.maximum(peak(actual, axis), peak(expected, axis)), floor)
+    errors = np.where(actual == expected, 0, np.abs(actual - expected) / magnitude)
+    errors = np.nan_to_num(errors, nan=WORST, posinf=WORST)
+    return float(errors.max(initial=0, where=np.isfinite(expected)))

@@ -1,0 +1,131 @@
+from importlib import metadata
+from pathlib import Path
+
+import onnx
+import pytest
+
+from l2norm import doctor, spec
+from l2norm.cli import app
+from runtime_tests.cli.running import chain, error_of, run, run_json, run_process, write
+
+COMMANDS = [command.callback.__name__ for command in app.registered_commands]
+FRAMEWORKS = ("numpy", "onnx", "onnx_ir", "onnxruntime", "torch")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_an_example(command):
+    assert f"\n    l2norm {command}" in run(command, "--help").stdout
+
+
+def test_help_loads_no_framework():
+    result = run_process("--help", hidden=FRAMEWORKS)
+    assert result.returncode == 0
+    assert all(command in result.stdout for command in COMMANDS)
+
+
+def test_inspect_fuse_and_unfuse():
+    refused = "n = ReduceL2<axes = [0, 2]>(y) z = Div(y, n)"
+    write("in.onnx", chain("x", "y", 1e-6) + refused, "(float[n, 3, 8] x) => (float[n, 3, 8] z)")
+    before = Path("in.onnx").read_bytes()
+    table = run("inspect", "in.onnx").stdout
+    for part in ("1 site can be fused", "[-1]", "min_norm=1e-06", "float32", "not adjacent"):
+        assert part in table
+
+    report = run_json("fuse", "in.onnx", "-o", "fused.onnx")
+    assert report == run_json("inspect", "in.onnx")
+    assert (len(report["sites"]), len(report["refusals"])) == (1, 1)
+    assert "1 site already fused" in run("inspect", "fused.onnx").stdout
+
+    assert "1 site unfused" in run("unfuse", "fused.onnx", "-o", "plain.onnx").stdout
+    assert spec.DOMAIN.encode() not in Path("plain.onnx").read_bytes()
+    assert Path("in.onnx").read_bytes() == before
+    run("verify", "plain.onnx", "--against", "in.onnx")
+
+
+def test_names_are_printed_as_text():
+    model = onnx.load(write("in.onnx"))
+    model.graph.node[-1].name = "[/red][bold]:smile:\x1b[2J\u202e\n"
+    onnx.save(model, "[blink]\x1b.onnx")
+    shown = run("inspect", "[blink]\x1b.onnx").stdout
+    assert r"[/red][bold]:smile:\x1b[2J\u202e\n" in shown
+    assert r"[blink]\x1b.onnx" in run("verify", "[blink]\x1b.onnx").stdout
+    assert run_json("inspect", "[blink]\x1b.onnx")["sites"][0]["name"] == model.graph.node[-1].name
+
+
+@pytest.mark.parametrize(
+    "command", [("inspect",), ("fuse", "-o", "out"), ("unfuse", "-o", "out"), ("verify",)]
+)
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (None, "No such file"),
+        (b"", "empty"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        (b"PK\x03\x04", "checkpoint"),
+        (b"\x08\x08\x3a\xff\x01", "truncated"),
+    ],
+)
+def test_a_bad_model_gets_one_message(command, contents, cause):
+    if contents is not None:
+        Path("bad.onnx").write_bytes(contents)
+    Path("out").write_text("kept")
+    message = error_of(command[0], "bad.onnx", *command[1:])
+    assert "bad.onnx" in message
+    assert cause in message
+    assert Path("out").read_text() == "kept"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "package", "extra"),
+    [
+        (["export", "model.pt2", "-o", "out.onnx"], "torch", "[torch]"),
+        (["demo"], "torch", "[torch]"),
+        (["verify", "in.onnx"], "onnxruntime", "[cpu]"),
+    ],
+)
+def test_a_missing_extra_gets_one_message(arguments, package, extra):
+    write("in.onnx")
+    result = run_process(*arguments, hidden=(package,))
+    assert result.returncode == 2
+    (line,) = result.stderr.splitlines()
+    assert package in line
+    assert extra in line
+
+
+def test_fuse_needs_no_runtime():
+    result = run_process(
+        "fuse", write("in.onnx"), "-o", "out.onnx", hidden=("torch", "onnxruntime")
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_demo():
+    result = run_json("demo")
+    assert len(result["sites"]) == len(result["routes"]) == 3
+    assert all(route["error"] < 1e-6 and route["seconds"] > 0 for route in result["routes"])
+
+
+def findings(status=0):
+    return {finding["part"]: finding for finding in run_json("doctor", status=status)["findings"]}
+
+
+def test_doctor_runs_the_kernel_and_has_a_fix_for_all_that_is_missing():
+    found = findings()
+    assert "runs the kernel" in found["ONNX Runtime"]["found"]
+    assert "torch 2." in found["PyTorch export"]["found"]
+    assert all(bool(entry["fix"]) == (entry["status"] != "ok") for entry in found.values())
+
+
+def test_doctor_finds_two_onnx_runtimes(monkeypatch):
+    both = {"onnxruntime": ["onnxruntime", "onnxruntime-gpu"]}
+    monkeypatch.setattr(metadata, "packages_distributions", lambda: both)
+    fix = findings(status=1)["ONNX Runtime"]["fix"]
+    assert 'pip uninstall -y onnxruntime onnxruntime-gpu && pip install ".[gpu]"' in fix
+
+
+def test_doctor_finds_a_pytorch_that_is_too_old(monkeypatch):
+    version = doctor._version
+    monkeypatch.setattr(
+        doctor, "_version", lambda name: "2.4.0" if name == "torch" else version(name)
+    )
+    assert "needs >=2.11" in findings(status=1)["PyTorch export"]["found"]

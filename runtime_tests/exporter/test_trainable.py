@@ -1,0 +1,124 @@
+"""The graph of `trainable=True`. runtime_tests/training trains such graphs."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import linear, normalize
+
+import l2norm
+from runtime_tests.exporter.modules import Function, assert_matches, fused_nodes, nodes, norm, randn
+
+X = randn(2, 3, 8)
+
+
+class Encoder(nn.Module):
+    """Equal, tied, transposed, normalised and unused parameters: all that optimisers remove."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True)
+        self.first, self.second, self.unused = (nn.Linear(8, 8) for _ in range(3))
+        self.second.weight = self.first.weight
+        self.classes = nn.Parameter(randn(5, 8))
+
+    def forward(self, x):
+        features = self.second(self.first(self.layer(x))).mean(1)
+        return linear(normalize(features), normalize(self.classes))
+
+
+def test_every_parameter_keeps_its_name_and_value(path, dynamo):
+    model = Encoder().eval()
+    report = l2norm.export(model, (X,), path, trainable=True, dynamo=dynamo)
+    graph = onnx.load(path).graph
+    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    used = {name for node in graph.node for name in node.input}
+    for name, parameter in model.named_parameters():
+        np.testing.assert_array_equal(stored[name], parameter.detach())
+        assert (name in used) != name.startswith("unused")
+    assert "second.weight" not in stored
+    assert len(graph.input) == 1
+    assert len(report.sites) == 2
+    assert "classes" in {node.input[0] for node in fused_nodes(path)}
+    assert "CastLike" not in {node.op_type for node in graph.node}
+    assert {len(n.output) for n in graph.node if n.op_type == "LayerNormalization"} == {3}
+    onnx.checker.check_model(path, full_check=True)
+    assert_matches(path, model, X)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, epsilon: x / (norm(x) + epsilon), lambda x, floor: x / norm(x).clamp(min=floor)],
+    ids=["added", "clamped"],
+)
+def test_a_learned_epsilon_stays_in_the_graph(function, path, dynamo):
+    model = Function(function, ())
+    report = l2norm.export(model, (X,), path, trainable=True, dynamo=dynamo)
+    assert (len(report.sites), len(report.refusals)) == (0, 1)
+    assert {node.op_type for node in nodes(path) if "weights.0" in node.input} <= {"Add", "Max"}
+    assert any("weights.0" in node.input for node in nodes(path))
+    assert_matches(path, model, X / 4)
+
+
+def test_constant_epsilons_are_still_fused(path, dynamo):
+    model = Function(
+        lambda x: x / torch.maximum(norm(x), torch.tensor(1e-8)) + x / (norm(x) + model.epsilon)
+    )
+    model.register_buffer("epsilon", torch.tensor(1e-3))
+    assert len(l2norm.export(model, (X,), path, trainable=True, dynamo=dynamo).sites) == 2
+
+
+def _norm_without_gradient(x):
+    with torch.no_grad():
+        length = norm(x)
+    return x / length
+
+
+CUTS = {
+    "detach": lambda x: x / norm(x).detach(),
+    "data": lambda x: x / norm(x.data),
+    "no_grad": _norm_without_gradient,
+    "straight_through": lambda x: x + (x.round() - x).detach(),
+}
+
+
+@pytest.mark.parametrize("name", CUTS)
+@pytest.mark.parametrize("behind_a_layer", [True, False])
+def test_a_stopped_gradient_is_refused(name, behind_a_layer, path):
+    model = nn.Sequential(
+        nn.Linear(8, 8) if behind_a_layer else nn.Identity(), Function(CUTS[name])
+    )
+    with pytest.raises(l2norm.L2NormError, match=r"detach.*\.py:\d+"):
+        l2norm.export(model, (X,), path, trainable=True)
+    assert not path.exists()
+
+
+@pytest.mark.parametrize("name", ["detach", "no_grad"])
+def test_a_stopped_gradient_is_refused_in_an_exported_program(name, path):
+    program = torch.export.export(nn.Sequential(nn.Linear(8, 8), Function(CUTS[name])), (X,))
+    with pytest.raises(l2norm.L2NormError, match="detach"):
+        l2norm.export(program, (), path, trainable=True)
+
+
+def test_a_stopped_gradient_is_refused_in_a_traced_model(path):
+    model = torch.jit.trace(Function(CUTS["detach"]), X)
+    with pytest.raises(l2norm.L2NormError, match="detach"):
+        l2norm.export(model, (X,), path, trainable=True, dynamo=False)
+
+
+def test_a_frozen_backbone_and_detached_indices_are_accepted(path):
+    def head(x, backbone, classes):
+        with torch.no_grad():
+            features = x @ backbone
+        scores = linear(normalize(features, dim=-1), classes)
+        return scores, scores.detach().argmax(-1)
+
+    model = Function(head, (8, 8), (5, 8))
+    model.weights[0].requires_grad = False
+    assert len(l2norm.export(model, (X,), path, trainable=True).sites) == 1
+
+
+def test_an_opset_that_cannot_be_trained_is_refused(path):
+    with pytest.raises(l2norm.L2NormError, match="opset_version <= 21"):
+        l2norm.export(Function(normalize), (X,), path, trainable=True, opset_version=22)
