@@ -68,6 +68,12 @@ def test_function_whose_calls_differ_is_inlined():
     assert "Normalise" in report.notes[0]
 
 
+def test_two_calls_do_not_give_the_same_tensor():
+    functions = f"{HEADER} Noise (v) => (w) {{ w = RandomUniformLike(v) }}"
+    body = "a = local.Noise(x) b = local.Noise(x) n = ReduceL2<axes=[-1]>(a) y = Div(b, n)"
+    assert not l2norm.fuse(parse(body, functions=functions))[1].sites
+
+
 def test_chain_that_is_spread_over_functions():
     functions = f"""{HEADER} Norm (v) => (w) {{ w = ReduceL2<axes=[-1]>(v) }}
         {HEADER} Over (a, b) => (c) {{ c = Div(a, b) }}"""
@@ -126,7 +132,7 @@ def test_names_and_metadata_are_kept(opset):
 def test_stale_annotations_do_not_prove_a_match():
     """The batch was made dynamic after export, so the constant 5 may now grow the result."""
     model = parse(
-        f"u = Relu(x) n = ReduceL2<axes=[-1]>(u) h = Constant<value_ints=[5, 3, 4]>() "
+        "u = Relu(x) n = ReduceL2<axes=[-1]>(u) h = Constant<value_ints=[5, 3, 4]>() "
         "d = Expand(n, h) y = Div(u, d)"
     )
     model.graph.value_info.append(helper.make_tensor_value_info("u", 1, [5, 3, 4]))
@@ -172,6 +178,7 @@ def test_pass_and_report():
     assert not fuse(model).modified
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")
 def test_onnx_s_own_lp_normalization_cases():
     from onnx.backend.test.case import node
     from onnx.backend.test.case.node import lpnormalization  # noqa: F401 (registers the cases)
@@ -193,7 +200,7 @@ def test_file_optimised_by_onnx_runtime(tmp_path):
     options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     model = parse(body, "float[5, 3, 4] x", "float[5, 4, 3] y")
-    onnxruntime.InferenceSession(model.SerializeToString(), options)
+    l2norm.ort.session(model, options)  # with our library loaded, it imports our domain as 1000
     optimised = onnx.load(options.optimized_model_filepath)
     assert next(n for n in optimised.graph.node if n.op_type == "ReduceL2").input == ["x"]
     assert op_types(fuse_checked(optimised)[0].graph) == ["Transpose", spec.FORWARD]

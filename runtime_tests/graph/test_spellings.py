@@ -93,6 +93,16 @@ SPELLINGS = {
         f's = Einsum<equation="...d,...d->...">(x, x) n = Sqrt(s) d = Unsqueeze(n, last) {DIVIDE}',
         PLAIN,
     ),
+    "row_times_column": (
+        "r = Unsqueeze(x, third) c = Unsqueeze(x, last) p = MatMul(r, c) s = Squeeze(p, last) "
+        f"d = Sqrt(s) {DIVIDE}",
+        PLAIN,
+    ),
+    "colon_index": (
+        f"{NORM} end = Constant<value_ints=[9223372036854775807]>() "
+        f"d = Slice(n, first, end, first) {DIVIDE}",
+        PLAIN,
+    ),
     "norm_in_double": (
         f"w = Cast<to=11>(x) n = ReduceL2<axes=[-1]>(w) d = Cast<to=1>(n) {DIVIDE}",
         PLAIN,
@@ -124,6 +134,7 @@ NEAR_MISSES = {
     "where_reversed": (f"{NORM} c = Less(n, eps) d = Where(c, n, eps) {DIVIDE}", "formula"),
     "integer_norm": (f"{NORM} i = Cast<to=7>(n) d = Cast<to=1>(i) {DIVIDE}", "cast"),
     "tanh": (f"{NORM} d = Tanh(n) {DIVIDE}", "Tanh"),
+    "first_row_only": (f"{NORM} d = Slice(n, first, second, first) {DIVIDE}", "Slice"),
     "gap": (f"d = ReduceL2<axes=[0, 2]>(x) {DIVIDE}", "not adjacent"),
     "wrong_unsqueeze": (f"{DROPPED} d = Unsqueeze(n, second) {DIVIDE}", "other axes"),
     "expand_may_grow": (
@@ -146,6 +157,7 @@ SCALES = {
     "two_scales": ("u = Div(x, n) v = Mul(u, two) y = Mul(v, g4)", ["Mul", *SCALED]),
     "over_norm": ("r = Div(g4, n) y = Mul(x, r)", SCALED),
     "before": ("v = Mul(two, x) y = Div(v, n)", SCALED),
+    "divided_before": ("v = Div(x, four) y = Div(v, n)", SCALED),
     "on_the_norm": ("m = Mul(n, four) d = Max(m, one) y = Div(x, d)", SCALED),
     "expanded": ("u = Div(x, n) h = Shape(u) e = Expand(g4, h) y = Mul(e, u)", SCALED),
     "by_one": ("u = Div(x, n) y = Mul(u, one)", [spec.FORWARD]),

@@ -18,13 +18,13 @@ import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.graph import constants
+from l2norm.graph.nodes import STANDARD_DOMAINS
 from l2norm.graph.tensors import read_tensor
 
 Dim = int | str  # equal names are equal sizes; a size that has no name gets one with a "#"
 Shape = tuple[Dim, ...]
 Attributes = Mapping[str, Any]
 
-STANDARD_DOMAINS = ("", "ai.onnx")
 _PLACEHOLDER_DIMS = frozenset({"", "?", "-1", "None", "unk", "unknown", "dynamic"})
 _RANDOM_PREFIXES = ("Random", "Bernoulli", "Multinomial", "Dropout")
 _MAX_INDEX_ELEMENTS = 64
@@ -161,13 +161,17 @@ class Facts:
         self._numbers = count()
 
     def __getitem__(self, value: ir.Value | None) -> Fact:
-        if value not in self._known:
+        if value not in self._known:  # only the file can tell us about it
             assert value is not None
             self.add_input(value)
         return self._known[value]
 
     def __setitem__(self, value: ir.Value, fact: Fact) -> None:
         self._known[value] = fact
+
+    def forget(self, value: ir.Value) -> None:
+        """A function's values are new ones in each call."""
+        self._known.pop(value, None)
 
     def add_input(
         self, value: ir.Value, dtype: ir.DataType | None = None, shape: Shape | None = None
@@ -200,11 +204,12 @@ class Facts:
             for output, like in zip(node.outputs, (inputs[0], inputs[-1]), strict=False):
                 self.add_input(output, like.dtype, like.shape)
         elif node.domain not in STANDARD_DOMAINS:
-            for output in node.outputs:
-                self.add_input(output)
+            return
         elif node.op_type == "Constant":
             self._add_constant(node.outputs[0], attributes)
-        elif node.op_type == "Identity" and inputs and inputs[0].shape is not None:
+        elif (node.op_type == "Identity" or self.is_whole_slice(node)) and inputs[
+            0
+        ].shape is not None:
             self[node.outputs[0]] = inputs[0]
         else:
             settings = tuple((name, _hashable(value)) for name, value in attributes.items())
@@ -217,6 +222,14 @@ class Facts:
                     for inferred, output in zip(types, node.outputs, strict=True)
                 ]
             self._known.update(zip(node.outputs, self._computed[key], strict=True))
+
+    def is_whole_slice(self, node: ir.Node) -> bool:
+        """Whether a standard node is `x[:]`, which PyTorch writes for each colon in an index."""
+        if node.op_type != "Slice" or len(node.inputs) < 3:
+            return False
+        starts, ends, *rest = (self[value].ints for value in node.inputs[1:])
+        steps = rest[1] if len(rest) == 2 and node.inputs[4] is not None else [1]
+        return starts == [0] and ends == [np.iinfo(np.int64).max] and steps == [1]
 
     def _add_constant(self, value: ir.Value, attributes: Attributes) -> None:
         name = next(iter(attributes), "")

@@ -15,7 +15,14 @@ import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.errors import L2NormError
-from l2norm.graph.nodes import node_attributes, node_name, opset_imports, our_nodes, user_functions
+from l2norm.graph.nodes import (
+    node_attributes,
+    node_dtype,
+    node_name,
+    opset_imports,
+    our_nodes,
+    user_functions,
+)
 
 MIN_OPSET = 13
 _CAST_LIKE_OPSET = 15
@@ -32,17 +39,18 @@ _NEGLIGIBLE_EPSILON = 2.0**-100
 
 
 class Style(Flag):
-    """Equally right ways to write the function. It takes one if every chain it replaced did."""
+    """Equally right ways to write the function."""
 
     PLAIN = 0
     # ONNX Runtime vectorises ReduceSum but not ReduceSumSquare, so squaring first is faster and
-    # more accurate. Over inner axes, though, it gains no accuracy and the extra pass can cost more.
+    # more accurate. Over inner axes, though, it gains no accuracy and uses fewer threads.
     SUM_IN_ONE_PASS = auto()
     # Faster than dividing, and half a rounding less accurate.
     MULTIPLY_BY_INVERSE = auto()
 
 
 STYLE = "l2norm.style"  # the key in a node's `meta`
+DEFAULT_STYLE = Style.SUM_IN_ONE_PASS  # that of F.normalize, for a node that replaced no chain
 
 
 def _as_attribute(name: str, source: ir.Attr) -> ir.Attr:
@@ -52,22 +60,24 @@ def _as_attribute(name: str, source: ir.Attr) -> ir.Attr:
 class Expansion:
     """Writes one of our operators as a list of standard nodes."""
 
-    def __init__(
-        self, attributes: Mapping[str, ir.Attr], opset: int, style: Style = Style.PLAIN
-    ) -> None:
+    def __init__(self, attributes: Mapping[str, ir.Attr], opset: int, style: Style) -> None:
         self._style = style
         self.nodes: list[ir.Node] = []
         self._attributes = attributes
         self._opset = opset
         self._stash = attributes["stash_type"]
 
-    def build(self, op_type: str, inputs: Sequence[ir.Value]) -> list[ir.Value]:
+    def build(
+        self, op_type: str, inputs: Sequence[ir.Value], dtype: ir.DataType | None = None
+    ) -> list[ir.Value]:
         """Append the operator's nodes and return its outputs."""
         is_forward = op_type in (spec.FORWARD, spec.SCALED_FORWARD)
         body: Callable[..., list[ir.Value]] = self._forward if is_forward else self._gradient
-        if inputs[0].dtype is not None and inputs[0].dtype == self._stash.value:
+        if dtype is not None and dtype == self._stash.value:
             return body(*inputs)
         outputs = body(*map(self._widen, inputs))
+        if dtype is not None:
+            return [self._op("Cast", output, to=int(dtype)) for output in outputs]
         return [self._narrow(output, inputs[0]) for output in outputs]
 
     def _forward(self, x: ir.Value, scale: ir.Value | None = None) -> list[ir.Value]:
@@ -162,7 +172,7 @@ class Expansion:
         return self._op("Constant", value_ints=self._attributes["axes"])
 
     def _ints(self, *values: int) -> ir.Value:
-        return self._op("Constant", value=ir.tensor(values, ir.DataType.INT64))
+        return self._op("Constant", value_ints=list(values))
 
     def _epsilon(self, name: str) -> ir.Value:
         return self._real(self._attributes[name])
@@ -175,8 +185,6 @@ class Expansion:
         return self._op("Cast", value, to=self._stash)
 
     def _narrow(self, value: ir.Value, like: ir.Value) -> ir.Value:
-        if like.dtype is not None:
-            return self._op("Cast", value, to=int(like.dtype))
         if self._opset >= _CAST_LIKE_OPSET:
             value = self._op("CastLike", value, like)
         else:
@@ -205,8 +213,16 @@ def _function(op_type: str, attributes: Sequence[ir.Attr], opset: int, style: St
     return ir.Function(spec.DOMAIN, op_type, graph=graph, attributes=declared)
 
 
-def _dtype(node: ir.Node) -> ir.DataType | None:
-    return next((v.dtype for v in (*node.outputs, *node.inputs) if v and v.dtype), None)
+def common_style(nodes: Sequence[ir.Node]) -> Style:
+    """The fastest style that is as accurate as each chain that these nodes replaced."""
+    style = reduce(and_, (node.meta.get(STYLE, DEFAULT_STYLE) for node in nodes))
+    return style if any(map(_has_inner_axes, nodes)) else style & ~Style.SUM_IN_ONE_PASS
+
+
+def _has_inner_axes(node: ir.Node) -> bool:
+    axes = node.attributes["axes"].value or [-1]
+    rank = next((len(v.shape) for v in node.outputs[:1] if v.shape is not None), 0)
+    return -1 not in axes and rank - 1 not in axes
 
 
 def _defaults(dtype: ir.DataType | None) -> list[ir.Attr]:
@@ -215,7 +231,7 @@ def _defaults(dtype: ir.DataType | None) -> list[ir.Attr]:
 
 def complete_attributes(node: ir.Node) -> None:
     """Write out the attributes that a node omits: a function has no defaults before IR 9."""
-    for attribute in _defaults(_dtype(node)):
+    for attribute in _defaults(node_dtype(node)):
         node.attributes.setdefault(attribute.name, attribute)
 
 
@@ -248,8 +264,8 @@ def add_functions(model: ir.Model) -> None:
     if opset < _CAST_LIKE_OPSET and _write_output_types(nodes):
         attributes.append(ir.AttrInt64(_OUTPUT_TYPE, 0))
     for op_type in sorted({node.op_type for node in nodes}):
-        styles = (node.meta.get(STYLE, Style.PLAIN) for node in nodes if node.op_type == op_type)
-        function = _function(op_type, attributes, opset, reduce(and_, styles))
+        style = common_style([node for node in nodes if node.op_type == op_type])
+        function = _function(op_type, attributes, opset, style)
         model.functions[function.identifier()] = function
     model.opset_imports[spec.DOMAIN] = spec.VERSION
     if "ai.onnx" not in model.opset_imports:
@@ -267,7 +283,7 @@ def _write_output_types(nodes: Sequence[ir.Node]) -> bool:
     stashes = [node.attributes["stash_type"] for node in nodes]
     types = [
         ir.AttrInt64(_OUTPUT_TYPE, int(dtype))
-        if (dtype := _dtype(node))
+        if (dtype := node_dtype(node))
         else node.attributes.get(_OUTPUT_TYPE, _as_attribute(_OUTPUT_TYPE, stash))
         for node, stash in zip(nodes, stashes, strict=True)
     ]

@@ -32,7 +32,7 @@ _OTHER_FORMATS = {
     rb'.{4}\x00{4}\{"': "is a safetensors checkpoint, which holds no graph: export the model first",
     rb"\x89HDF": "is an HDF5 checkpoint: convert it to ONNX first",
     rb"GGUF": "is a GGUF checkpoint, not an ONNX model",
-    rb".{4}ORTM": "is in ONNX Runtime's .ort format: use the .onnx file that it was made from",
+    rb"[^\x08].{3}ORTM": "is in ONNX Runtime's .ort format: use the .onnx file behind it",
     rb"\s*<(!DOCTYPE|!doctype|html)": "is a web page, not a model: download the raw file",
 }
 

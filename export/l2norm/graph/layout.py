@@ -23,6 +23,11 @@ class Axis(NamedTuple):
     ]  # the axes of x merged into it; none if the tensor is constant along it
     size: Dim | None
 
+    @property
+    def is_repeated(self) -> bool:
+        """Whether broadcasting may have copied values along it."""
+        return self.size is None or (not self.sources and self.size != 1)
+
 
 _UNIT = Axis((), 1)
 
@@ -79,7 +84,7 @@ class Layout:
     def reduce(self, axes: Sequence[int] | None, keep: bool) -> tuple["Layout", frozenset[int]]:
         """The layout after a reduction (None: over everything), and the axes of x that it sums."""
         taken = self._take(axes)
-        if any(not self.axes[i].sources and self.axes[i].size != 1 for i in taken):
+        if any(self.axes[i].is_repeated for i in taken):
             raise MismatchError("the sum runs over repeated values")
         kept = [
             _UNIT if i in taken else a for i, a in enumerate(self.axes) if keep or i not in taken
@@ -127,10 +132,13 @@ class Layout:
             self._need_rank()  # the result might have more axes than x
         sizes = broadcast_dims(self.sizes, shape)
         padded = (_UNIT,) * (len(sizes) - len(self.axes)) + self.axes
-        return self._with(
-            Axis(axis.sources if size == axis.size else self._long(axis.sources), size)
-            for axis, size in zip(padded, sizes, strict=True)
-        )
+        return self._with(map(self._stretched, padded, sizes))
+
+    def _stretched(self, axis: Axis, size: Dim | None) -> Axis:
+        if size == axis.size:
+            return axis
+        # An axis of x grows only if it happens to have length 1, so its contents are now unknown.
+        return Axis(axis.sources, None) if self._long(axis.sources) else Axis((), size)
 
     def tile(self, repeats: Sequence[Any] | None) -> "Layout":
         """The layout after Tile, which broadcasts if it repeats only axes of length 1."""
@@ -145,7 +153,7 @@ class Layout:
         """The layout after a reshape that only merges whole axes of x, or splits them again."""
         self._need_rank()
         failure = MismatchError("a Reshape mixes the axes, or its shape is not known")
-        if shape is None or any(axis.size != 1 and not self._is_whole(axis) for axis in self.axes):
+        if shape is None or any(axis.is_repeated for axis in self.axes):
             raise failure
         sources = list(self._long(source for axis in self.axes for source in axis.sources))
         open_axes = [position for position, size in enumerate(shape) if size != 1]
@@ -159,12 +167,6 @@ class Layout:
         # The last open axis must hold all that is left, whatever its size is called.
         groups.update((position, tuple(sources)) for position in open_axes)
         return self._with(self._merged(groups.get(i, ()), size) for i, size in enumerate(shape))
-
-    def _is_whole(self, axis: Axis) -> bool:
-        sources = self._long(axis.sources)
-        if len(sources) == 1:
-            return axis.size == self.x_shape[sources[0]]
-        return bool(sources) and axis.size is not None
 
     def _merged(self, sources: tuple[int, ...], size: Dim) -> Axis:
         if len(sources) > 1:

@@ -1,12 +1,14 @@
 """Reading and writing the nodes of our domain, and walking a model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.errors import L2NormError
+
+STANDARD_DOMAINS = ("", "ai.onnx")
 
 
 def stash_type(dtype: ir.DataType | None) -> ir.DataType:
@@ -24,19 +26,44 @@ def node_attributes(attributes: spec.Attributes, dtype: ir.DataType | None) -> d
     }
 
 
+def attributes_from(values: Mapping[str, Any]) -> spec.Attributes:
+    """The axes and epsilons among a node's attribute values, with defaults for those omitted."""
+    epsilons = (values.get(name, 0.0) for name in spec.EPSILONS)
+    return spec.Attributes(tuple(values.get("axes", spec.Attributes.axes)), *epsilons)
+
+
 def read_attributes(node: ir.Node) -> spec.Attributes:
-    """A node's axes and epsilons, with the defaults for those that it omits."""
+    """The axes and epsilons of one of our nodes."""
     try:
-        axes = tuple(node.attributes.get_ints("axes", spec.Attributes.axes))
-        epsilons = (node.attributes.get_float(name, 0.0) for name in spec.EPSILONS)
-        return spec.Attributes(axes, *epsilons)
+        return attributes_from({name: a.value for name, a in node.attributes.items()})
     except (L2NormError, TypeError) as error:
         raise L2NormError(f"{node.op_type} node {node_name(node)!r}: {error}") from error
 
 
+def has_references(node: ir.Node) -> bool:
+    """Whether the node is in a function and takes an attribute from the call."""
+    return any(attribute.is_ref() for attribute in node.attributes.values())
+
+
+def made_by(value: ir.Value, *op_types: str) -> ir.Node | None:
+    """The node that makes a value, if it is one of these standard operators."""
+    node = value.producer()
+    return node if node and node.op_type in op_types and node.domain in STANDARD_DOMAINS else None
+
+
+def reads_only_shape(node: ir.Node) -> bool:
+    """Whether any tensor of the same shape would serve as the node's input."""
+    return node.op_type in ("Shape", "Size") and node.domain in STANDARD_DOMAINS
+
+
+def node_dtype(node: ir.Node) -> ir.DataType | None:
+    """The type of one of our nodes, whose tensors all have the same."""
+    return next((v.dtype for v in (*node.outputs, *node.inputs) if v and v.dtype), None)
+
+
 def node_name(node: ir.Node) -> str:
     """What to call a node in a message: names are optional in ONNX."""
-    return node.name or node.outputs[0].name or node.op_type
+    return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
@@ -58,17 +85,30 @@ def opset_imports(model: ir.Model) -> list[dict[str, int]]:
     return [model.opset_imports, *(function.opset_imports for function in model.functions.values())]
 
 
+def top_graphs(model: ir.Model) -> list[ir.Graph]:
+    """The main graph and those of the user's functions."""
+    return [model.graph, *(function.graph for function in user_functions(model))]
+
+
+def in_order(graph: ir.Graph) -> Iterator[ir.Node]:
+    """A graph's nodes, each followed by those of its bodies."""
+    for node in graph:
+        yield node
+        for body in subgraphs(node):
+            yield from in_order(body)
+
+
 def all_graphs(model: ir.Model) -> list[ir.Graph]:
     """The main graph, the user's functions and every body in them, each after its parent."""
-    graphs = [model.graph, *(function.graph for function in user_functions(model))]
+    graphs = top_graphs(model)
     for graph in graphs:
         graphs.extend(body for node in graph for body in subgraphs(node))
     return graphs
 
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
-    """Every node of `all_graphs`."""
-    return (node for graph in all_graphs(model) for node in graph)
+    """Every node outside our fallbacks."""
+    return (node for graph in top_graphs(model) for node in in_order(graph))
 
 
 def our_nodes(model: ir.Model) -> list[ir.Node]:

@@ -21,10 +21,17 @@ from l2norm.graph.norms import Flawed, Form, Norm, Power, Threshold, View
 FLOAT_TYPES = frozenset(map(ir.DataType, spec.TYPES.values()))
 _MOVES = RESHAPES | CASTS | {"Expand", "Identity", "Tile", "Transpose"}
 REDUCTIONS = frozenset(
-    {"Einsum", "ReduceL1", "ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum", "ReduceSumSquare"}
+    {
+        "Einsum",
+        "MatMul",
+        "ReduceL1",
+        "ReduceL2",
+        "ReduceMax",
+        "ReduceMean",
+        "ReduceSum",
+        "ReduceSumSquare",
+    }
 )
-# A norm that passes through these is still worth a line in the report.
-_SPOILERS = REDUCTIONS | {"Exp", "Floor", "Log", "ReduceMin", "Round", "Sigmoid", "Tanh"}
 _COMPARISONS = {"Less": True, "LessOrEqual": True, "Greater": False, "GreaterOrEqual": False}
 
 
@@ -72,7 +79,6 @@ class Tracer:
             "Where": self._where,
             **dict.fromkeys(_COMPARISONS, self._compare),
             **dict.fromkeys(_MOVES, self._move_form),
-            **dict.fromkeys(_SPOILERS, self._spoil),
         }
 
     def view(self, value: ir.Value | None) -> View:
@@ -195,12 +201,27 @@ class Tracer:
         operand = step.inputs[0]
         if step.op_type == "Einsum":
             return self._square(step.inputs)
+        if step.op_type == "MatMul":
+            return self._self_product(step)
         if step.op_type in ("ReduceL1", "ReduceL2", "ReduceSumSquare"):
             return Power(self.view(operand).layout, 1 if step.op_type == "ReduceL1" else 2)
         partial = self.forms.get(operand)
         if isinstance(partial, Norm) and partial.exponent == 2 and partial.is_plain:
             return partial
         return self._powers.get(operand)
+
+    def _self_product(self, step: Step) -> Power | None:
+        """A row times the same values as a column."""
+        if self.source(step.inputs[0]) is not self.source(step.inputs[1]):
+            return None
+        row, column = map(self.view, step.inputs)
+        rank = len(column.layout.axes)
+        if rank < 2 or not row.layout.has_rank or row.layout.sizes[-2:-1] != (1,):
+            return None
+        turned = column.layout.transpose([*range(rank - 2), rank - 1, rank - 2])
+        return (
+            Power(turned, 2) if row.signs == column.signs and row.layout.is_like(turned) else None
+        )
 
     def _reduce(self, step: Step, summand: Power | Norm) -> Norm:
         if step.op_type == "ReduceMean":
@@ -210,6 +231,8 @@ class Tracer:
             raise MismatchError(f"the norm has p={order}, not 2")
         if step.op_type == "Einsum":
             layout, summed = summand.layout.contract(step.attributes["equation"])
+        elif step.op_type == "MatMul":
+            layout, summed = summand.layout.reduce([-1], keep=True)
         elif (axes := self._axes(step)) is None and step.attributes.get("noop_with_empty_axes"):
             raise MismatchError("the reduction has no axes")
         else:
@@ -220,7 +243,10 @@ class Tracer:
             return replace(
                 summand, layout=layout, summed=summed | summand.summed, in_double=in_double
             )
-        exponent, in_one_pass = 1 if step.op_type == "ReduceL2" else 2, step.op_type != "ReduceSum"
+        exponent, in_one_pass = (
+            1 if step.op_type == "ReduceL2" else 2,
+            step.op_type in ("ReduceL2", "ReduceSumSquare"),
+        )
         norm = Norm(layout, summed, exponent, in_double=in_double, in_one_pass=in_one_pass)
         if not summand.offset:
             return norm
@@ -235,8 +261,12 @@ class Tracer:
         summand = self._summand(step) if step.op_type in REDUCTIONS else None
         operands = step.inputs[:1] if step.op_type in _MOVES else step.inputs
         origin = summand or next((self.forms[v] for v in operands if v in self.forms), None)
-        if origin is None or step.op_type not in self._rules:
+        if origin is None or step.op_type in ("Shape", "Size"):
             return None
+        if not summand and step.op_type not in self._rules:
+            if isinstance(origin, Norm):
+                return Flawed(origin.layout, f"the norm passes through {step.op_type}")
+            return origin if isinstance(origin, Flawed) and len(operands) == 1 else None
         try:
             return self._reduce(step, summand) if summand else self._rules[step.op_type](step)
         except MismatchError as mismatch:
@@ -300,7 +330,7 @@ class Tracer:
         norm, (exponent,) = self._split(step.inputs)
         return norm.power(exponent)
 
-    def times(self, norm: Norm, factor: ir.Value | None) -> Norm:
+    def _times(self, norm: Norm, factor: ir.Value | None) -> Norm:
         """The norm multiplied by any value."""
         if factor in self.forms:
             return norm.times_norm(self._norm(factor))
@@ -311,11 +341,11 @@ class Tracer:
 
     def _multiply(self, step: Step) -> Norm:
         a, b = step.inputs if step.inputs[0] in self.forms else step.inputs[::-1]
-        return self.times(self._norm(a), b)
+        return self._times(self._norm(a), b)
 
     def _divide(self, step: Step) -> Norm:
         if step.inputs[1] in self.forms:
-            return self.times(self._norm(step.inputs[1]).power(-1), step.inputs[0])
+            return self._times(self._norm(step.inputs[1]).power(-1), step.inputs[0])
         if self._facts[step.inputs[1]].fill is None:
             raise MismatchError("the norm is divided by a tensor that is not a constant")
         norm, (divisor,) = self._split(step.inputs)
@@ -356,7 +386,3 @@ class Tracer:
         if norm.factors and step.op_type not in ("Identity", "Expand"):
             raise MismatchError(f"a {step.op_type} comes after the norm is scaled by a tensor")
         return replace(norm, layout=self._move(norm.layout, step))
-
-    def _spoil(self, step: Step) -> Form:
-        self._norm(step.inputs[0])
-        raise MismatchError(f"the norm passes through {step.op_type}")

@@ -4,8 +4,14 @@ import onnx
 import onnx_ir as ir
 
 from l2norm.graph.checks import check_model, from_proto
-from l2norm.graph.fallback import Expansion, complete_attributes, remove_functions, standard_opset
-from l2norm.graph.nodes import Names, our_nodes
+from l2norm.graph.fallback import (
+    Expansion,
+    common_style,
+    complete_attributes,
+    remove_functions,
+    standard_opset,
+)
+from l2norm.graph.nodes import Names, has_references, node_dtype, node_name, our_nodes
 from l2norm.graph.report import Report, Site
 
 
@@ -21,14 +27,15 @@ def unfuse_model(model: ir.Model) -> Report:
     check_model(model)
     report, names = Report(), Names(model)
     for node in our_nodes(model):
-        if not any(attribute.is_ref() for attribute in node.attributes.values()):
+        if not has_references(node):
             report.sites.append(Site.of(node))
         complete_attributes(node)
-        expansion = Expansion(node.attributes, standard_opset(model))
-        results = expansion.build(node.op_type, [value for value in node.inputs if value])
+        inputs = [value for value in node.inputs if value is not None]
+        expansion = Expansion(node.attributes, standard_opset(model), common_style([node]))
+        results = expansion.build(node.op_type, inputs, node_dtype(node))
         for new in expansion.nodes:
             new.metadata_props.update(node.metadata_props)
-            names.give(new, node.name or "unfused")
+            names.give(new, node_name(node))
         for result, output in zip(results, node.outputs, strict=True):
             result.name = output.name
         assert node.graph is not None

@@ -1,0 +1,129 @@
+"""Takes the matcher through a model: into each body, and into a function once for each call."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import onnx_ir as ir
+
+from l2norm import spec
+from l2norm.errors import L2NormError
+from l2norm.graph.facts import Attributes, Facts
+from l2norm.graph.fallback import standard_opset
+from l2norm.graph.matcher import Matcher
+from l2norm.graph.nodes import STANDARD_DOMAINS, node_name, subgraphs
+from l2norm.graph.scales import Match
+from l2norm.graph.tracing import Step, Tracer
+
+_INPUT_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
+# Control-flow operator -> how many of its body's outputs come before its own.
+_CONTROL_FLOW = {"If": 0, "Loop": 1, "Scan": 0}
+
+
+def _is_parameter(initializer: ir.Value, tensor: ir.TensorProtocol) -> bool:
+    """All floats may be trained, but for those that the exporter marks as constants."""
+    is_marked = initializer.metadata_props.get(_INPUT_KIND) == "CONSTANT_TENSOR"
+    return tensor.dtype.is_floating_point() and not is_marked
+
+
+def _resolve(node: ir.Node, bound: Attributes) -> dict[str, Any]:
+    values = {
+        name: bound.get(attribute.ref_attr_name or "") if attribute.is_ref() else attribute.value
+        for name, attribute in node.attributes.items()
+    }
+    return {name: value for name, value in values.items() if value is not None}
+
+
+@contextmanager
+def _blaming(item: ir.Node | ir.Value) -> Iterator[None]:
+    """The rules assume the inputs and attributes that ONNX requires of each operator."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        name = node_name(item) if isinstance(item, ir.Node) else item.name
+        kind = "node" if isinstance(item, ir.Node) else "initializer"
+        raise L2NormError(f"the {kind} {name!r} is malformed: {str(error)[:200]!r}") from error
+
+
+class Survey:
+    """Everything that can be fused in a model, and what cannot. The model is not changed."""
+
+    def __init__(self, model: ir.Model, trainable: bool) -> None:
+        self.facts = Facts(standard_opset(model))
+        self._model = model
+        self._trainable = trainable
+        self._tracer = Tracer(self.facts)
+        self._matcher = Matcher(self.facts, self._tracer, trainable)
+        self._first_outcomes: dict[ir.Node, Match | None] = {}
+        self.matches: dict[ir.Node, Match] = {}
+        self.refusals = self._matcher.refusals
+        self.ambiguous: set[ir.Function] = set()  # their calls need different rewrites
+        self._walk(model.graph, {}, None)
+
+    def _walk(self, graph: ir.Graph, bound: Attributes, function: ir.Function | None) -> None:
+        for value in graph.initializers.values():
+            with _blaming(value):
+                self._add_initializer(value)
+        for node in graph:
+            for output in node.outputs:
+                self._tracer.forget(output)
+                self.facts.forget(output)
+            callee = self._model.functions.get(node.op_identifier())
+            if callee is not None and node.domain != spec.DOMAIN:
+                self._call(node, callee, _resolve(node, bound))
+            elif bodies := list(subgraphs(node)):
+                for body in bodies:
+                    self._bind_inputs(node, body)
+                    self._walk(body, bound, function)
+                with _blaming(node):
+                    self._bind_outputs(node, bodies)
+            else:
+                with _blaming(node):
+                    match = self._visit(node, _resolve(node, bound))
+                if match:
+                    self.matches[node] = match
+                if function is not None and self._first_outcomes.setdefault(node, match) != match:
+                    self.ambiguous.add(function)
+
+    def _add_initializer(self, value: ir.Value) -> None:
+        tensor = value.const_value
+        if tensor is None or (value.is_graph_input() and self._model.ir_version >= 4):
+            self.facts.add_input(value)  # the caller may override it
+        elif self._trainable and _is_parameter(value, tensor):
+            self.facts.add_input(value, tensor.dtype, tuple(tensor.shape.numpy()))
+        else:
+            self.facts.add_tensor(value, tensor)
+
+    def _visit(self, node: ir.Node, attributes: Attributes) -> Match | None:
+        self.facts.add_node(node, attributes)
+        if (node.domain, node.op_type) == (spec.DOMAIN, spec.FORWARD):
+            self._matcher.note_existing(node, attributes)
+        if node.domain not in STANDARD_DOMAINS:
+            return None
+        op_type = "Identity" if self.facts.is_whole_slice(node) else node.op_type
+        return self._matcher.match(node, Step(op_type, node.inputs, attributes, node.outputs[0]))
+
+    def _call(self, node: ir.Node, function: ir.Function, attributes: Attributes) -> None:
+        for position, parameter in enumerate(function.inputs):
+            argument = node.inputs[position] if position < len(node.inputs) else None
+            self._tracer.carry(argument, parameter)
+        defaults = {name: attribute.value for name, attribute in function.attributes.items()}
+        self._walk(function.graph, {**defaults, **attributes}, function)
+        for result, output in zip(function.outputs, node.outputs, strict=False):
+            if self.facts[result].dtype is not None:
+                self._tracer.carry(result, output)
+
+    def _bind_inputs(self, node: ir.Node, body: ir.Graph) -> None:
+        """A loop may change a value's shape from turn to turn, but not its type."""
+        is_aligned = node.op_type in _CONTROL_FLOW and len(node.inputs) == len(body.inputs)
+        for position, value in enumerate(body.inputs):
+            dtype = self.facts[node.inputs[position]].dtype if is_aligned else None
+            self.facts.add_input(value, dtype)
+
+    def _bind_outputs(self, node: ir.Node, bodies: Sequence[ir.Graph]) -> None:
+        if node.op_type not in _CONTROL_FLOW or node.domain not in STANDARD_DOMAINS:
+            return
+        for position, output in enumerate(node.outputs, start=_CONTROL_FLOW[node.op_type]):
+            first, *others = (self.facts[body.outputs[position]] for body in bodies)
+            shape = first.shape if others and others[0].shape == first.shape else None
+            self.facts.add_input(output, first.dtype, shape)
