@@ -31,9 +31,8 @@ def write_model(folder: Path, nodes: int, weights: int) -> Path:
         helper.make_tensor("eps", onnx.TensorProto.FLOAT, [], [1e-12]),
     ]
     for index in range(weights):
-        weight = onnx.TensorProto(
-            name=f"w{index}", data_type="FLOAT", dims=[WIDTH, WIDTH], data_location="EXTERNAL"
-        )
+        weight = onnx.TensorProto(name=f"w{index}", dims=[WIDTH, WIDTH])
+        weight.data_type, weight.data_location = weight.FLOAT, weight.EXTERNAL
         weight.external_data.add(key="location", value="weights")
         weight.external_data.add(key="offset", value=str(index * WEIGHT_BYTES))
         tensors.append(weight)

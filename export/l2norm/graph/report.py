@@ -40,11 +40,15 @@ class Site:
         dtype = _TYPE_NAMES.get(node.outputs[0].dtype or 0, "unknown")
         return cls(node_name(node), module_path(node), node.op_type, read_attributes(node), dtype)
 
+    @property
+    def epsilons(self) -> str:
+        """The epsilons that are set, as text."""
+        values = zip(spec.EPSILONS, self.attributes.epsilons, strict=True)
+        return " ".join(f"{name}={value:g}" for name, value in values if value) or "no epsilon"
+
     def __str__(self) -> str:
-        epsilons = zip(spec.EPSILONS, self.attributes.epsilons, strict=True)
-        details = [f"axes={list(self.attributes.axes)}"]
-        details += [f"{name}={value:g}" for name, value in epsilons if value]
-        return f"{_place(self.name, self.module)}: {self.op} {self.dtype} {' '.join(details)}"
+        details = f"{self.op} {self.dtype} axes={list(self.attributes.axes)} {self.epsilons}"
+        return f"{_place(self.name, self.module)}: {details}"
 
 
 @dataclass(frozen=True)
