@@ -52,7 +52,7 @@ const char* CheckCall(const l2norm_problem* problem, std::initializer_list<const
 }  // namespace
 
 const char* CheckAttributes(const Attributes& attributes) {
-  if (attributes.axes.empty()) return "axes must not be empty";
+  if (attributes.axes.empty()) return "axes must be a list of integers, and not empty";
   return CheckEpsilons(attributes.epsilons);
 }
 

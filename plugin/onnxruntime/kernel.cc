@@ -1,5 +1,6 @@
 #include "onnxruntime/kernel.h"
 
+#include <array>
 #include <cstring>
 #include <functional>
 #include <numeric>
@@ -61,6 +62,7 @@ std::string Listed(const std::vector<int64_t>& values) {
 Kernel::Kernel(const OrtApi& api, const OrtKernelInfo* info, const Operator& op, int32_t type,
                const Device& device)
     : api_(api), op_(op), type_(type), device_(device), node_name_(NodeName(api, info)) {
+  CheckVersion(info);
   ReadAxes(info);
   attributes_.epsilons = {ReadEpsilon(info, "sum_epsilon"), ReadEpsilon(info, "min_norm"),
                           ReadEpsilon(info, "norm_epsilon")};
@@ -89,6 +91,20 @@ void Kernel::Compute(OrtKernelContext* context) const {
   operands.out = MakeOutput(api_, context, 0, x.dims);
   if (op_.output_count() == 2) operands.dscale = MakeOutput(api_, context, 1, scale.dims);
   if (const char* error = device_.run(api_, context, operands)) Fail(error);
+}
+
+// ONNX Runtime hands a node of any later version to this kernel, and does not tell it the model's
+// opset. Such a node states its version itself, as TensorRT's parser also needs.
+void Kernel::CheckVersion(const OrtKernelInfo* info) const {
+  std::array<char, 16> version{};
+  size_t size = version.size();
+  OrtStatus* status =
+      api_.KernelInfoGetAttribute_string(info, "plugin_version", version.data(), &size);
+  if (IsPresent(status, "plugin_version", "a version number, as a string") &&
+      version.data() != std::to_string(kOperatorVersion)) {
+    Fail(std::string("this release does not know operator version ") + version.data() +
+         ": upgrade l2norm");
+  }
 }
 
 float Kernel::ReadEpsilon(const OrtKernelInfo* info, const char* name) const {

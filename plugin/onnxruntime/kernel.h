@@ -29,6 +29,7 @@ class Kernel {
   const OrtApi& api() const { return api_; }
 
  private:
+  void CheckVersion(const OrtKernelInfo* info) const;
   float ReadEpsilon(const OrtKernelInfo* info, const char* name) const;
   void ReadAxes(const OrtKernelInfo* info);
   bool IsPresent(OrtStatus* status, const char* name, const char* expected) const;

@@ -1,4 +1,4 @@
-"""The one table of cases: type x shape and axes x epsilon form x scale, each on every kind of value."""
+"""The one table of cases: type x shape and axes x epsilon form x scale."""
 
 import itertools
 import zlib

@@ -22,10 +22,11 @@ def kernel_promise(case, direction):
 
 
 def fallback_promise(case, direction):
-    """The kernels' promise, plus what a runtime loses by adding a row's terms one by one."""
-    length = case.extents[1]
+    """The kernels' promise, plus what a runtime loses by adding a sum's terms one by one."""
+    outer, length, inner = case.extents
     if direction == "gradient":
-        return 1 + length / reference.GRADIENT_ROUNDOFFS
+        scale_terms = outer * length * inner / case.scale_shape[0] if case.scale else 0
+        return 1 + max(length, scale_terms) / reference.GRADIENT_ROUNDOFFS
     return kernel_promise(case, direction) + (length / 2 if case.dtype.itemsize > 2 else 0)
 
 

@@ -15,7 +15,9 @@ _FRAMEWORKS = ("onnxruntime", "torch", "openvino", "numpy")
 
 def describe() -> dict[str, Any]:
     """The versions are those of the frameworks that this process has loaded."""
-    versions = {name: str(sys.modules[name].__version__) for name in _FRAMEWORKS if name in sys.modules}
+    versions = {
+        name: str(sys.modules[name].__version__) for name in _FRAMEWORKS if name in sys.modules
+    }
     return {
         "processor": cpuinfo.get_cpu_info().get("brand_raw", platform.machine()),
         "cores": os.cpu_count(),
@@ -23,3 +25,9 @@ def describe() -> dict[str, Any]:
         "system": f"{platform.system()} {platform.machine()}",
         "versions": {"l2norm": metadata.version("l2norm"), **versions},
     }
+
+
+def summary(machine: dict[str, Any]) -> str:
+    """One line for what `describe` returned."""
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    return "{processor}, {cores} cores, {instruction_set}, {system}; ".format(**machine) + versions

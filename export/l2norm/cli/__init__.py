@@ -6,8 +6,10 @@ from typing import Annotated
 
 import typer
 
+from l2norm.cli.bench import bench
 from l2norm.cli.demo import demo
 from l2norm.cli.doctor import doctor
+from l2norm.cli.engine import engine
 from l2norm.cli.export import export
 from l2norm.cli.output import reporting_errors, show_warning
 from l2norm.cli.rewrite import fuse, inspect, unfuse
@@ -46,7 +48,7 @@ def root(
     """
 
 
-for command in (demo, export, inspect, fuse, unfuse, verify, doctor):
+for command in (demo, export, inspect, fuse, unfuse, verify, bench, engine, doctor):
     app.command()(reporting_errors(command))
 
 

@@ -42,13 +42,14 @@ class Runnable:
 
     def run(self, backend: Backend, cases: list[Feeds]) -> list[dict[str, list[np.ndarray]]]:
         """For each case, each output's numeric tensors: one, or a sequence's several."""
-        cases = [self._fit(feeds) for feeds in cases]
+        cases = [self.fit(feeds) for feeds in cases]
         run = backend(self.path, cases[0])
         return [
-            dict(zip(self.output_names, map(_numeric, run(feeds)), strict=True)) for feeds in cases
+            dict(zip(self.output_names, map(numeric_arrays, run(feeds)), strict=True))
+            for feeds in cases
         ]
 
-    def _fit(self, feeds: Feeds) -> Feeds:
+    def fit(self, feeds: Feeds) -> Feeds:
         arrays = in_order_of(list(self.input_types), feeds)
         return {
             name: np.asarray(array, dtype)
@@ -61,10 +62,10 @@ def in_order_of(names: list[str], values: dict[str, Any]) -> list[Any]:
     return [values[name] for name in names] if set(names) == set(values) else list(values.values())
 
 
-def _numeric(output: Any) -> list[np.ndarray]:
+def numeric_arrays(output: Any) -> list[np.ndarray]:
     if isinstance(output, list | dict):
         parts = output.values() if isinstance(output, dict) else output
-        return [array for part in parts for array in _numeric(part)]
+        return [array for part in parts for array in numeric_arrays(part)]
     array = np.asarray(output)
     if array.dtype.kind in "OSU":  # Text is compared by its characters.
         array = np.frombuffer(repr(array.tolist()).encode(), np.uint8)

@@ -12,6 +12,7 @@ template <class PassType>
 class Columns {
  public:
   using Pass = PassType;
+  using Element = typename Pass::Element;
   static constexpr int64_t kMaxRows = 1024;
   static constexpr int64_t kSegmentLength = 2048;
 
@@ -24,6 +25,7 @@ class Columns {
         tiles_(hwy::DivCeil(inner_, width_)) {}
 
   const Pass& pass() const { return pass_; }
+  bool streams() const { return pass_.StreamsSpans(width_, inner_); }
   int64_t block_count() const { return outer_ * tiles_; }
   int64_t RowOffset(const Block& block, int64_t row) const { return block.offset + row; }
 
@@ -41,32 +43,38 @@ class Columns {
     if (begin < end) MeasureRun(block, begin, end - begin, sums);
   }
 
+  template <bool kStreams>
   HWY_INLINE void Write(const Block& block, int64_t begin, int64_t end,
                         const Factors<Pass, kMaxRows>& factors, ScaleTotals totals) const {
     const Pass pass = pass_;
     const int64_t inner = inner_;
     const int64_t count = block.count;
-    const int64_t ahead = DistanceToNext(block);
+    // The stride defeats the hardware's prefetcher.
+    const int64_t next_tile = DistanceToNext(block);
+    const int64_t near = inner * hwy::DivCeil(kPrefetchedElements, count);
     const bool sums_dscale = Pass::kBackward && Pass::kScaled && totals.sum != nullptr;
     int64_t offset = block.offset + begin * inner;
     for (int64_t position = begin; position < end; ++position, offset += inner) {
       const Vector scale = pass.ScaleAt(position);
       RunningSum<Work> dscale;
-      pass.WriteSpan(offset, count, ahead, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
-        const Vector inverse = Lanes<Work>::Load(factors.inverse + row, extent);
-        const Vector projection =
-            Pass::kBackward ? Lanes<Work>::Load(factors.projection + row, extent) : inverse;
-        const Vector terms = pass.Write(offset + row, extent, inverse, projection, scale);
-        if (sums_dscale) dscale.Add(terms);
-      });
+      pass.template WriteSpan<kStreams>(
+          offset, count, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
+            next_tile != 0 ? pass.template PrefetchInputs<kL2>(offset + row + next_tile)
+                           : pass.template PrefetchInputs<kL1>(offset + row + near);
+            if constexpr (!kStreams) Prefetch<kL1>(pass.out, offset + row + near);
+            const Vector inverse = Lanes<Work>::Load(factors.inverse + row, extent);
+            const Vector projection =
+                Pass::kBackward ? Lanes<Work>::Load(factors.projection + row, extent) : inverse;
+            const Vector terms = pass.Write(offset + row, extent, inverse, projection, scale);
+            if (sums_dscale) dscale.Add(terms);
+          });
       if (sums_dscale) {
         totals.Add(position * pass.scale_stride, hn::ReduceSum(kWide, dscale.lanes()));
       }
     }
   }
 
-  HWY_NOINLINE WideMask ZeroRows(const typename Pass::Element* tensor, const Block& block,
-                                 int64_t first) const {
+  HWY_NOINLINE WideMask ZeroRows(const Element* tensor, const Block& block, int64_t first) const {
     const int64_t present = std::min(kWideLanes, block.count - first);
     const auto* values = tensor + block.offset + first;
     Vector bits = Pass::Zero();
@@ -84,17 +92,19 @@ class Columns {
   static constexpr int64_t kRun = kRunTerms<Work>;
   static constexpr int64_t kTileBytes = int64_t{256} << 10;
   static constexpr int64_t kNarrowestBytes = 1024;
+  static constexpr int64_t kPrefetchedElements = 2048 / sizeof(Element);
 
   // Equal tiles of whole cache lines.
   static int64_t TileWidth(int64_t length, int64_t inner) {
-    constexpr int64_t kSize = sizeof(typename Pass::Element);
+    constexpr int64_t kSize = sizeof(Element);
     const int64_t widest =
         std::clamp(kTileBytes / Pass::kInputBytes / length, kNarrowestBytes / kSize, kMaxRows);
     return hwy::RoundUpTo(hwy::DivCeil(inner, hwy::DivCeil(inner, widest)), kCacheLine / kSize);
   }
 
+  // 0 if the next tile is likely to be cached already, or would push this one out of L2.
   int64_t DistanceToNext(const Block& block) const {
-    if (length_ * block.count * Pass::kInputBytes > 2 * kTileBytes) return 0;
+    if (!pass_.is_large || length_ * block.count * Pass::kInputBytes > 2 * kTileBytes) return 0;
     const bool is_last_tile = (block.offset + block.count) % inner_ == 0;
     return block.count + (is_last_tile ? (length_ - 1) * inner_ : 0);
   }
@@ -112,6 +122,7 @@ class Columns {
       HWY_UNROLL(8)
       for (int64_t i = 0; i < kRun; ++i) {
         if (i >= terms) break;
+        pass.template PrefetchInputs<kL1>(offset + (i + kRun) * inner + row);
         pass.Accumulate(i % 2 == 0 ? even : odd, offset + i * inner + row, extent, scales[i]);
       }
       const Moments<Vector> run = Pass::Join(even, odd);

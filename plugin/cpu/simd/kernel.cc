@@ -24,6 +24,7 @@ class Kernel {
   explicit Kernel(const Call& call)
       : call_(call),
         layout_(call),
+        streams_(layout_.streams()),
         length_(call.problem.length),
         segment_length_(SegmentLength(length_)),
         segments_(hwy::DivCeil(length_, segment_length_)) {}
@@ -125,7 +126,9 @@ class Kernel {
   HWY_NOINLINE void Write(Block block, int64_t segment, const BlockFactors& factors,
                           ScaleTotals totals) const {
     const int64_t begin = segment * segment_length_;
-    layout_.Write(block, begin, std::min(length_, begin + segment_length_), factors, totals);
+    const int64_t end = std::min(length_, begin + segment_length_);
+    streams_ ? layout_.template Write<true>(block, begin, end, factors, totals)
+             : layout_.template Write<false>(block, begin, end, factors, totals);
   }
 
   void RedoCarefully(Block block, const BlockFactors& factors, ScaleTotals totals) const {
@@ -136,11 +139,12 @@ class Kernel {
 
   // Other threads see streamed stores only after a fence.
   void FinishStreaming() const {
-    if (layout_.pass().streams) hwy::FlushStream();
+    if (streams_) hwy::FlushStream();
   }
 
   const Call& call_;
   Layout layout_;
+  bool streams_;
   int64_t length_;
   int64_t segment_length_;
   int64_t segments_;

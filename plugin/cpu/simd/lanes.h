@@ -25,6 +25,15 @@ inline constexpr int64_t kWideLanes = hn::MaxLanes(kWide);
 struct Whole {};
 struct Streamed : Whole {};  // whole and aligned, and stored past the cache
 
+enum Cache : uint8_t { kL2 = 2, kL1 = 3 };
+
+// By address, not by pointer: the target may lie past the tensor's end.
+template <Cache kCache, class T>
+HWY_INLINE void Prefetch(const T* tensor, int64_t at) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(tensor) + at * sizeof(T);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kCache);  // NOLINT(*-int-to-ptr)
+}
+
 template <class T>
 struct Lanes {
   using Work = std::conditional_t<std::is_same_v<T, double>, double, float>;
@@ -57,7 +66,8 @@ struct Lanes {
   static HWY_INLINE void Store(Vector values, T* to, Extent extent) {
     if constexpr (std::is_integral_v<Extent>) {
       hn::StoreN(Narrow(values), kStoredTag, reinterpret_cast<Stored*>(to), extent);
-    } else if constexpr (std::is_same_v<Extent, Streamed>) {
+    } else if constexpr (std::is_same_v<Extent, Streamed> && kCount * sizeof(T) >= 16) {
+      // Highway streams 16 bytes at least, even from a shorter vector.
       hn::Stream(Narrow(values), kStoredTag, reinterpret_cast<Stored*>(to));
     } else {
       hn::StoreU(Narrow(values), kStoredTag, reinterpret_cast<Stored*>(to));
@@ -67,8 +77,10 @@ struct Lanes {
   // Calls visit(index, extent) for each vector of [begin, end).
   template <class Visit>
   static HWY_INLINE void ForEach(int64_t begin, int64_t end, const Visit& visit) {
-    for (; begin + kCount <= end; begin += kCount) visit(begin, Whole{});
-    if (begin < end) visit(begin, end - begin);
+    const int64_t rest = (end - begin) & (kCount - 1);
+    const int64_t whole_end = end - rest;
+    for (int64_t index = begin; index != whole_end; index += kCount) visit(index, Whole{});
+    if (rest != 0) visit(whole_end, rest);
   }
 
  private:

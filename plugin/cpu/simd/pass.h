@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "core/problem.h"
 #include "cpu/call.h"
 #include "cpu/simd/sums.h"
 
@@ -37,7 +38,8 @@ struct Pass {
   const T* scale;
   T* out;
   int64_t scale_stride;
-  bool streams;
+  bool is_large;
+  bool may_stream;
 
   explicit Pass(const Call& call)
       : dy(static_cast<const T*>(call.dy)),
@@ -45,10 +47,9 @@ struct Pass {
         scale(static_cast<const T*>(call.scale)),
         out(static_cast<T*>(call.out)),
         scale_stride(call.problem.scale_count > 1 ? 1 : 0),
+        is_large(ElementCount(call.problem) >= kStreamedBytes / int64_t{sizeof(T)}),
         // Streaming regroups lanes by address, which would change how dS is summed.
-        streams(HWY_ARCH_X86 && call.dscale == nullptr &&
-                call.problem.outer * call.problem.length * call.problem.inner >=
-                    kStreamedBytes / int64_t{sizeof(T)}) {}
+        may_stream(HWY_ARCH_X86 && is_large && call.dscale == nullptr) {}
 
   static HWY_INLINE Vector Zero() { return hn::Zero(Io::kTag); }
 
@@ -89,38 +90,36 @@ struct Pass {
     }
   }
 
-  // Calls write(index, extent) for each vector of the `count` elements at `offset`. Meanwhile it
-  // fetches the inputs `ahead` elements on, so that reading overlaps writing as it does in a copy.
-  template <class WriteVector>
-  HWY_INLINE void WriteSpan(int64_t offset, int64_t count, int64_t ahead,
-                            const WriteVector& write) const {
-    const auto step = [&](int64_t index, auto extent) L2NORM_INLINE_LAMBDA {
-      Prefetch(x, offset + index + ahead);
-      if constexpr (kBackward) Prefetch(dy, offset + index + ahead);
-      write(index, extent);
-    };
-    int64_t index = 0;
-    if (streams) {
+  // Calls write(index, extent) for each vector of the `count` elements at `offset`.
+  template <bool kStreams, class WriteVector>
+  HWY_INLINE void WriteSpan(int64_t offset, int64_t count, const WriteVector& write) const {
+    int64_t end = 0;
+    if constexpr (kStreams) {
       constexpr int64_t kLine = kCacheLine / sizeof(T);
       const int64_t head = -(reinterpret_cast<uintptr_t>(out + offset) / sizeof(T)) % kLine;
-      if ((head == 0 && count % kLine == 0) || count >= kRaggedStreamBytes / int64_t{sizeof(T)}) {
-        Io::ForEach(0, head, step);
-        const int64_t end = count - (count - head) % kLine;
-        for (index = head; index < end; index += Io::kCount) step(index, Streamed{});
-      }
+      Io::ForEach(0, std::min(head, count), write);
+      end = count < head ? count : count - ((count - head) & (kLine - 1));
+      for (int64_t index = head; index < end; index += Io::kCount) write(index, Streamed{});
     }
-    Io::ForEach(index, count, step);
+    Io::ForEach(end, count, write);
+  }
+
+  // Whether to stream spans of `count` elements that start at multiples of `pitch`.
+  bool StreamsSpans(int64_t count, int64_t pitch) const {
+    const bool whole_lines =
+        (reinterpret_cast<uintptr_t>(out) | pitch * sizeof(T)) % kCacheLine == 0;
+    return may_stream && (whole_lines || count >= kRaggedStreamBytes / int64_t{sizeof(T)});
+  }
+
+  template <Cache kCache>
+  HWY_INLINE void PrefetchInputs(int64_t at) const {
+    Prefetch<kCache>(x, at);
+    if constexpr (kBackward) Prefetch<kCache>(dy, at);
   }
 
  private:
   static HWY_INLINE Vector Scaled(Vector values, Vector scales) {
     return kScaled ? hn::Mul(values, scales) : values;
-  }
-
-  // By address, not by pointer: the target may lie past the tensor's end.
-  static HWY_INLINE void Prefetch(const T* tensor, int64_t at) {
-    const uintptr_t address = reinterpret_cast<uintptr_t>(tensor) + at * sizeof(T);
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
   }
 };
 

@@ -12,6 +12,8 @@ namespace l2norm::cpu::L2NORM_ISA {
 // rounding 1/d and the product add 1.5. Float64 also rounds in the formula, so it gets three.
 template <class Work>
 inline constexpr int64_t kRunTerms = sizeof(Work) == 4 ? 8 : 4;
+// A 16-bit y hides thousands of float32 roundings. The gradient's bound does not.
+inline constexpr int64_t kCoarseRunTerms = 32;
 
 // What a row is reduced to: sum(x^2) and, for the gradient, sum(dy * x).
 template <class Value>
@@ -26,11 +28,9 @@ class RunningSum {
  public:
   using Vector = typename Lanes<Work>::Vector;
 
-  HWY_INLINE explicit RunningSum(Vector first = hn::Zero(Lanes<Work>::kTag)) : sum_(Widen(first)) {}
-
   HWY_INLINE void Add(Vector run) {
     if constexpr (sizeof(Work) == 4) {
-      sum_ = hn::Add(sum_, Widen(run));
+      sum_ += hn::PromoteLowerTo(kWide, run) + hn::PromoteUpperTo(kWide, run);
     } else {
       AddCompensated(sum_, excess_, run);
     }
@@ -39,15 +39,7 @@ class RunningSum {
   HWY_INLINE Wide lanes() const { return sum_; }
 
  private:
-  static HWY_INLINE Wide Widen(Vector run) {
-    if constexpr (sizeof(Work) == 4) {
-      return hn::Add(hn::PromoteLowerTo(kWide, run), hn::PromoteUpperTo(kWide, run));
-    } else {
-      return run;
-    }
-  }
-
-  Wide sum_;
+  Wide sum_ = hn::Zero(kWide);
   Wide excess_ = hn::Zero(kWide);
 };
 
@@ -76,6 +68,28 @@ HWY_INLINE Wide SumEachVector(const Wide* rows) {
     const Wide low = SumEachVector<kRows / 2>(rows);
     const Wide high = SumEachVector<kRows / 2>(rows + kRows / 2);
     return hn::Add(hn::ConcatEven(kWide, high, low), hn::ConcatOdd(kWide, high, low));
+  }
+}
+
+// As SumEachVector, for chains of half a run. Float32 can afford one more rounding, and adding
+// neighbours before widening halves the conversions.
+template <class ChainOf>
+HWY_INLINE Wide SumEachChain(const ChainOf& chain_of) {
+  using Vector = decltype(chain_of(0));
+  Wide rows[kWideLanes];
+  if constexpr (sizeof(hn::TFromV<Vector>) == 4) {
+    const hn::DFromV<Vector> tag;
+    for (int64_t pair = 0; pair < kWideLanes / 2; ++pair) {
+      const Vector low = chain_of(2 * pair);
+      const Vector high = chain_of(2 * pair + 1);
+      const Vector both =
+          hn::ConcatLowerLower(tag, high, low) + hn::ConcatUpperUpper(tag, high, low);
+      rows[pair] = hn::PromoteEvenTo(kWide, both) + hn::PromoteOddTo(kWide, both);
+    }
+    return SumEachVector<kWideLanes / 2>(rows);
+  } else {
+    for (int64_t row = 0; row < kWideLanes; ++row) rows[row] = chain_of(row);
+    return SumEachVector(rows);
   }
 }
 

@@ -23,6 +23,10 @@ class Backend:
     def unavailable(self):
         """Why it cannot run here, or None. Only cells marked `gpu` may skip for that reason."""
 
+    def covers(self, case):
+        """False for a case that a peer cannot express. Our own back ends cover every case."""
+        return True
+
     def forward(self, case):
         """A function (x, scale) -> y on NumPy arrays. `scale` is None if the case has none."""
         raise NotImplementedError

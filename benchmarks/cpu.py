@@ -1,0 +1,154 @@
+"""Times the operator in ONNX Runtime beside every peer and the floor, in one run.
+
+python -m benchmarks.cpu                      # float32 forward
+python -m benchmarks.cpu --all --out results  # every type and the gradient
+"""
+
+import itertools
+import json
+import math
+import random
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.progress import track
+
+from benchmarks import cpu_shapes
+from l2norm import spec
+from l2norm.bench import machine
+from l2norm.bench.chart import save_bars
+from l2norm.bench.comparison import Comparison, compare, installed_frameworks
+from l2norm.bench.rivals import CHAIN, FALLBACK, KERNEL
+from l2norm.bench.workload import Workload
+from l2norm.cli.output import print_line, print_table
+
+MB = 1e6
+# Each is the first one's time over the second's.
+RATIOS = {
+    "peer / ours": ("peer", KERNEL),
+    "chain / ours": (CHAIN, KERNEL),
+    "PyTorch / ours": ("PyTorch", KERNEL),
+    "ours / floor": (KERNEL, "floor"),
+    "peer / floor": ("peer", "floor"),
+    "fallback / chain": (FALLBACK, CHAIN),
+}
+
+
+def _kind(workload: Workload) -> str:
+    return f"{workload.type} {'gradient' if workload.gradient else 'forward'}"
+
+
+def _spread(values: Sequence[float | None]) -> str:
+    """The geometric mean and the range."""
+    known = [value for value in values if value]
+    if not known:
+        return ""
+    return f"{statistics.geometric_mean(known):.2f} ({min(known):.2f} to {max(known):.2f})"
+
+
+def _row(result: Comparison) -> list[object]:
+    ours, peer, workload = result.fastest(KERNEL), result.fastest("peer"), result.workload
+    assert ours
+    median, low, high = ours.timing
+    ratios = (result.ratio(*pair) for pair in RATIOS.values())
+    return [
+        *(_kind(workload), workload, f"{workload.bytes / MB:.3g}", workload.threads),
+        f"{median * 1e6:.1f} ±{(high - low) / median / 2:.0%}",
+        f"{ours.error:.2g}",
+        *((peer.name, f"{peer.error:.2g}") if peer else ("", "")),
+        *(f"{ratio:.2f}" if ratio else "" for ratio in ratios),
+    ]
+
+
+def print_summary(results: Sequence[Comparison], drawn: Sequence[cpu_shapes.Layout]) -> None:
+    groups: dict[str, Callable[[Workload], bool]] = {
+        "all": lambda _: True,
+        "last axis": lambda workload: workload.is_last_axis,
+        "inner axes": lambda workload: not workload.is_last_axis,
+        "drawn": lambda workload: (workload.shape, workload.axes) in drawn,
+    }
+    rows = []
+    for kind, (group, belongs) in itertools.product(
+        dict.fromkeys(_kind(result.workload) for result in results), groups.items()
+    ):
+        chosen = [
+            result
+            for result in results
+            if _kind(workload := result.workload) == kind
+            and workload.bytes >= 0.5 * MB
+            and belongs(workload)
+        ]
+        spreads = (_spread([result.ratio(*pair) for result in chosen]) for pair in RATIOS.values())
+        rows.append((kind, group, *spreads))
+    print_table("From 0.5 MB up: geometric mean (range)", ("", "shapes", *RATIOS), rows)
+
+    times = {result.workload: result.entries[0].timing.median for result in results}
+    against_float32: dict[str, list[float]] = {}
+    for workload, time in times.items():
+        wide = replace(workload, type="float32")
+        if workload.dtype.itemsize == 2 and wide in times and wide.bytes >= 10 * MB:
+            against_float32.setdefault(_kind(workload), []).append(time / times[wide])
+    narrow = ((kind, _spread(ratios)) for kind, ratios in against_float32.items())
+    print_table("From 10 MB up in float32", ("", "time / float32's"), narrow)
+
+
+def draw_chart(results: Sequence[Comparison], path: Path, processor: str) -> None:
+    shown = [
+        result
+        for result in results
+        if result.workload == Workload(*(layout := (result.workload.shape, result.workload.axes)))
+        and layout in cpu_shapes.FIXED
+    ]
+    series = {
+        label: [result.ratio(rival, "floor") or math.nan for result in shown]
+        for label, rival in {"l2norm": KERNEL, "fastest peer": "peer", CHAIN: CHAIN}.items()
+    }
+    save_bars(
+        path,
+        f"Float32 forward, one thread, {processor}",
+        "time, in plain copies of the same bytes (shorter is faster)",
+        [str(result.workload) for result in shown],
+        series,
+    )
+
+
+def main(
+    everything: Annotated[bool, typer.Option("--all", help="All types, and gradients.")] = False,
+    fresh: Annotated[int, typer.Option(help="How many shapes to draw.")] = 6,
+    seed: Annotated[int | None, typer.Option(help="Draw an earlier run's shapes.")] = None,
+    seconds: Annotated[float, typer.Option(help="Least time per row.")] = 0.5,
+    out: Annotated[Path | None, typer.Option(help="A folder for JSON and a chart.")] = None,
+) -> None:
+    seed = random.randrange(10**6) if seed is None else seed
+    drawn = cpu_shapes.drawn(seed, fresh)
+    kinds = itertools.product(spec.TYPES, (False, True)) if everything else [("float32", False)]
+    workloads = [
+        Workload(*layout, *kind, threads)
+        for layout, kind, threads in itertools.product(cpu_shapes.FIXED + drawn, kinds, (1, 2))
+    ]
+    frameworks = installed_frameworks()
+    # A bar that refreshes itself would run a thread beside the measurements.
+    results = [
+        compare(workload, frameworks, seconds)
+        for workload in track(workloads, "Measuring", auto_refresh=False)
+    ]
+    results.sort(key=lambda result: _kind(result.workload))
+    columns = ("", "shape @ axes", "MB", "threads", "ours, µs", "error", "best peer", "its error")
+    title = "Errors: forward in ULP, gradient as a share of the contract's bound"
+    print_table(title, (*columns, *RATIOS), map(_row, results))
+    print_summary(results, drawn)
+    hardware = machine.describe()
+    print_line(f"{machine.summary(hardware)}; seed {seed}")
+    if out:
+        out.mkdir(parents=True, exist_ok=True)
+        record = {"machine": hardware, "seed": seed, "results": [r.to_dict() for r in results]}
+        (out / "cpu.json").write_text(json.dumps(record, indent=1))
+        draw_chart(results, out / "cpu.png", hardware["processor"])
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,84 @@
+"""Tiny ONNX models that hold one operation: ours, and the ways to write it in standard ops."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import helper, numpy_helper
+
+from l2norm import spec
+from l2norm.graph import add_functions, node_attributes
+
+Shape = Sequence[int | str | None] | None
+
+
+def _model(
+    nodes: Sequence[onnx.NodeProto],
+    type_name: str,
+    inputs: Mapping[str, Shape],
+    outputs: Mapping[str, Shape],
+    opset: int = 18,
+    **constants: np.ndarray,
+) -> onnx.ModelProto:
+    input_infos, output_infos = (
+        [helper.make_tensor_value_info(name, spec.TYPES[type_name], shape) for name, shape in side]
+        for side in (inputs.items(), outputs.items())
+    )
+    initializers = [numpy_helper.from_array(array, name) for name, array in constants.items()]
+    graph = helper.make_graph(nodes, "site", input_infos, output_infos, initializers)
+    return helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", opset)])
+
+
+def operator_model(
+    op: str, type_name: str, shape: Shape, attributes: spec.Attributes, scale_shape: Shape = None
+) -> onnx.ModelProto:
+    """One node of ours with its fallback function. Tensors are named as in `spec.SIGNATURES`."""
+    inputs, outputs = (
+        {name: scale_shape if name.endswith("S") else shape for name in names}
+        for names in spec.SIGNATURES[op]
+    )
+    written = node_attributes(attributes, ir.DataType(spec.TYPES[type_name]))
+    node = helper.make_node(op, [*inputs], [*outputs], "site", domain=spec.DOMAIN, **written)
+    model = ir.serde.deserialize_model(_model([node], type_name, inputs, outputs))
+    add_functions(model)
+    return ir.to_proto(model)
+
+
+def exported_chain(x: np.ndarray, attributes: spec.Attributes) -> onnx.ModelProto:
+    """What PyTorch's exporter writes for `F.normalize`."""
+    nodes = [
+        helper.make_node("ReduceL2", ["X", "axes"], ["norm"], keepdims=1),
+        helper.make_node("Clip", ["norm", "floor"], ["clamped"]),
+        helper.make_node("Expand", ["clamped", "shape"], ["denominator"]),
+        helper.make_node("Div", ["X", "denominator"], ["Y"]),
+    ]
+    constants = {
+        "axes": np.array(attributes.axes),
+        "floor": np.array(attributes.min_norm, x.dtype),
+        "shape": np.array(x.shape),
+    }
+    return _model(nodes, x.dtype.name, {"X": x.shape}, {"Y": x.shape}, 18, **constants)
+
+
+def lp_normalization(x: np.ndarray, axis: int) -> onnx.ModelProto:
+    node = helper.make_node("LpNormalization", ["X"], ["Y"], axis=axis, p=2)
+    return _model([node], x.dtype.name, {"X": x.shape}, {"Y": x.shape})
+
+
+def rms_normalization(x: np.ndarray, first_axis: int) -> onnx.ModelProto:
+    """A constant weight of 1/sqrt(length) turns the mean of squares into their sum."""
+    row = x.shape[first_axis:]
+    node = helper.make_node("RMSNormalization", ["X", "W"], ["Y"], axis=first_axis, epsilon=1e-24)
+    weight = np.full(row, math.prod(row) ** -0.5, x.dtype)
+    return _model([node], x.dtype.name, {"X": x.shape}, {"Y": x.shape}, 23, W=weight)
+
+
+def plain_pass(names: Sequence[str], size: int) -> onnx.ModelProto:
+    """Y = X * 0.5 for one name, Y = their sum for two, in float32."""
+    inputs = dict.fromkeys(names, (size,))
+    if len(names) == 2:
+        return _model([helper.make_node("Add", names, ["Y"])], "float32", inputs, {"Y": (size,)})
+    node = helper.make_node("Mul", [*names, "half"], ["Y"])
+    return _model([node], "float32", inputs, {"Y": (size,)}, half=np.array(0.5, np.float32))

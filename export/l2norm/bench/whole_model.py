@@ -1,0 +1,62 @@
+"""A user's model, fused beside unfused."""
+
+import functools
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from l2norm import ort
+from l2norm.bench.timing import Timing, time_interleaved
+from l2norm.errors import needs_extra
+from l2norm.graph import Report, fuse_model, load_model, our_nodes, unfuse_model
+from l2norm.inputs import model_inputs
+from l2norm.verify.files import Runnable, numeric_arrays
+from l2norm.verify.measure import relative_error
+
+with needs_extra("cpu"):
+    import onnxruntime
+
+    from l2norm.bench.rivals.onnxruntime import session_options
+
+
+class Route(NamedTuple):
+    name: str
+    timing: Timing
+    # The largest relative difference of an output from the first route's.
+    difference: float
+
+
+def compare_model(
+    path: Path,
+    threads: int,
+    seconds: float,
+    inputs: Path | None = None,
+    sizes: Sequence[str] = (),
+) -> tuple[Report, list[Route]]:
+    """The sites, and each route on ONNX Runtime's CPU provider. The first is the unfused one."""
+    fused, plain = load_model(path), load_model(path)
+    feeds = model_inputs(plain, inputs, sizes)
+    plain_name = "unfused" if our_nodes(plain) else "as given"
+    unfuse_model(plain)
+    report = fuse_model(fused)
+    runs, outputs = {}, {}
+    with tempfile.TemporaryDirectory() as scratch:
+        plain_file, fused_file = (Runnable.write(model, Path(scratch)) for model in (plain, fused))
+        feeds = plain_file.fit(feeds)
+        for name, file, create in (
+            (plain_name, plain_file, onnxruntime.InferenceSession),
+            ("fused, without the library", fused_file, onnxruntime.InferenceSession),
+            ("fused, with the kernel", fused_file, ort.session),
+        ):
+            session = create(
+                file.path, session_options(threads), providers=["CPUExecutionProvider"]
+            )
+            runs[name] = functools.partial(session.run, None, feeds)
+            outputs[name] = numeric_arrays(runs[name]())
+        timings = time_interleaved(runs, seconds)
+    difference = functools.partial(relative_error, floor=0)
+    return report, [
+        Route(name, timings[name], max(map(difference, arrays, outputs[plain_name]), default=0))
+        for name, arrays in outputs.items()
+    ]

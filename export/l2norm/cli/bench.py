@@ -1,0 +1,128 @@
+"""`l2norm bench`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import typer
+
+from l2norm.cli import options
+from l2norm.cli.output import print_json, print_line, print_table, progress
+from l2norm.errors import L2NormError
+
+if TYPE_CHECKING:
+    from l2norm.bench.timing import Timing
+    from l2norm.bench.workload import Workload
+
+
+class _Measured(NamedTuple):
+    title: str
+    error_column: str
+    rows: list[tuple[str, "Timing", float | None]]
+    details: dict[str, Any]
+
+
+def bench(
+    model: Annotated[
+        Path | None, typer.Argument(help="An ONNX file, fused or not.", metavar="[MODEL]")
+    ] = None,
+    shape: Annotated[
+        str | None, typer.Option(metavar="1024x768", help="Time the operator alone on this shape.")
+    ] = None,
+    axes: Annotated[str, typer.Option(metavar="A,B", help="With --shape.")] = "-1",
+    type_name: Annotated[
+        str, typer.Option("--type", help="With --shape: float32, float64, float16 or bfloat16.")
+    ] = "float32",
+    gradient: Annotated[bool, typer.Option("--gradient", help="With --shape: time dX.")] = False,
+    threads: Annotated[int, typer.Option(min=1, max=256, help="CPU threads.")] = 1,
+    seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to measure.")] = 2,
+    inputs: options.Inputs = None,
+    sizes: options.Sizes = None,
+    chart: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also draw a chart (.png, .svg or .pdf).")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time a model fused beside unfused, or the operator beside its peers.
+
+    For a shape, the peers are ONNX Runtime's own operators, and PyTorch and OpenVINO if they are
+    installed. The floor is a plain pass over the same bytes.
+
+    \b
+    Examples:
+      l2norm bench model.onnx --size batch=8
+      l2norm bench --shape 4096x768 --threads 2
+      l2norm bench --shape 8x256x64x64 --axes 1 --type bfloat16 --chart speed.png
+    """
+    with progress("Measuring"):
+        from l2norm.bench import machine
+        from l2norm.bench.workload import Workload
+
+        if chart:
+            from l2norm.bench.chart import save_bars
+        if model and not shape:
+            measured = _model(model, threads, seconds, inputs, sizes or [])
+        elif shape and not model:
+            extents = _integers("--shape", shape, "x"), _integers("--axes", axes, ",")
+            measured = _operator(Workload(*extents, type_name, gradient, threads), seconds)
+        else:
+            raise L2NormError("give either a model or --shape")
+        hardware = machine.describe()
+
+    title = f"{measured.title}, {threads} thread{'s' * (threads > 1)}"
+    names, timings, _ = zip(*measured.rows, strict=True)
+    if as_json:
+        print_json({"machine": hardware, **measured.details})
+    else:
+        rows = (
+            (
+                name,
+                f"{timing.median * 1e6:,.1f}",
+                f"{timing.low * 1e6:,.1f} to {timing.high * 1e6:,.1f}",
+                f"{timing.median / timings[0].median:.2f}",
+                "" if error is None else f"{error:.2g}",
+            )
+            for name, timing, error in measured.rows
+        )
+        columns = ("", "median µs", "quartiles", "relative time", measured.error_column)
+        print_table(title, columns, rows)
+        print_line(machine.summary(hardware))
+    if chart:
+        medians = {"median": [timing.median * 1e6 for timing in timings]}
+        save_bars(chart, title, "microseconds (shorter is faster)", names, medians)
+
+
+def _integers(flag: str, text: str, separator: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, text.split(separator)))
+    except ValueError:
+        raise L2NormError(f"{flag} takes integers joined by {separator!r}, not {text!r}") from None
+
+
+def _operator(workload: "Workload", seconds: float) -> _Measured:
+    from l2norm.bench.comparison import compare, installed_frameworks
+
+    comparison = compare(workload, installed_frameworks(), seconds)
+    return _Measured(
+        f"{workload}, {workload.type}, {'gradient' if workload.gradient else 'forward'}",
+        "error / bound" if workload.gradient else "error, ULP",
+        [(entry.name, entry.timing, entry.error) for entry in comparison.entries],
+        comparison.to_dict(),
+    )
+
+
+def _model(
+    path: Path, threads: int, seconds: float, inputs: Path | None, sizes: list[str]
+) -> _Measured:
+    from l2norm.bench.whole_model import compare_model
+
+    report, routes = compare_model(path, threads, seconds, inputs, sizes)
+    entries = [
+        {"name": name, **timing._asdict(), "difference": difference}
+        for name, timing, difference in routes
+    ]
+    return _Measured(
+        f"{path.name}, sites: {len(report.sites)}",
+        "difference",
+        list(routes),
+        {**report.to_dict(), "threads": threads, "entries": entries},
+    )

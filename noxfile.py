@@ -1,0 +1,96 @@
+"""`nox` sets up and runs every test. `nox --list` shows the other sessions."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import nox
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+EXTRAS = PROJECT["project"]["optional-dependencies"]
+TESTED_EXTRAS = ("cpu", "torch", "chart", "tensorrt-rtx")
+ARM_TOOLS = {"aarch64-linux-gnu-g++": "g++-aarch64-linux-gnu", "qemu-aarch64": "qemu-user"}
+SCRATCH = tempfile.TemporaryDirectory()
+
+
+def install(session: nox.Session, group: str, *requirements: str) -> None:
+    session.install("--no-compile", *requirements, *nox.project.dependency_groups(PROJECT, group))
+
+
+def install_wheel(session: nox.Session, group: str, *extras: str) -> None:
+    """Test what users install. The sessions of one run share one build."""
+    folder = Path(SCRATCH.name)
+    if not any(folder.glob("*.whl")):
+        session.run("python", "-m", "pip", "wheel", "--no-deps", "-qw", folder, ".")
+    [wheel] = folder.glob("*.whl")
+    session.env["L2NORM_WHEEL"] = str(wheel)
+    install(session, group, f"{wheel}[{','.join(extras)}]")
+    session.install("--no-deps", "--force-reinstall", str(wheel))  # in a reused environment
+
+
+def pytest(session: nox.Session, markers: str) -> None:
+    session.run(
+        "pytest", "-n", "auto", "--dist", "worksteal", "-rs", "-m", markers, *session.posargs
+    )
+
+
+def has_arm_tools(session: nox.Session) -> bool:
+    missing = [package for tool, package in ARM_TOOLS.items() if not shutil.which(tool)]
+    if missing and os.geteuid() == 0 and shutil.which("apt-get"):
+        session.run("apt-get", "update", "-qq", external=True)
+        session.run("apt-get", "install", "-qqy", *missing, external=True)
+    elif missing:
+        session.warn(f"The ARM64 test will not run. It needs: apt-get install {' '.join(missing)}")
+        return False
+    return True
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Everything that runs on the newest ONNX Runtime."""
+    install_wheel(session, "test", *TESTED_EXTRAS)
+    pytest(session, "not training_api and not huge" + " and not arm" * (not has_arm_tools(session)))
+
+
+@nox.session
+def training(session: nox.Session) -> None:
+    """The training API, and the library again, on ONNX Runtime 1.19.2 (Python 3.12 at most)."""
+    install_wheel(session, "test-base", "train", "torch")
+    pytest(session, "training_api or every_onnxruntime")
+
+
+@nox.session(default=False)
+def lint(session: nox.Session) -> None:
+    """ruff, mypy, clang-format and clang-tidy."""
+    extras = (requirement for name in ("cpu", "torch", "chart") for requirement in EXTRAS[name])
+    install(session, "lint", *PROJECT["project"]["dependencies"], *extras)
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+    native = [
+        path
+        for folder in ("plugin", "runtime_tests", "examples")
+        for path in Path(folder).rglob("*")
+        if path.suffix in (".c", ".cc", ".h", ".cu", ".cuh")
+    ]
+    session.run("clang-format", "--dry-run", "--Werror", *native)
+    build = session.create_tmp()
+    flags = ["-GNinja", "-DL2NORM_CUDA=OFF", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"]
+    session.run("cmake", "-S", "runtime_tests/native/runner", "-B", build, *flags, silent=True)
+    session.run("run-clang-tidy.py", "-quiet", "-p", build)
+
+
+@nox.session(default=False)
+def matrix(session: nox.Session) -> None:
+    """Print every back end's worst errors."""
+    install_wheel(session, "test", *TESTED_EXTRAS)
+    session.run("python", "-m", "runtime_tests.parity", *session.posargs)
+
+
+@nox.session(default=False)
+def slow(session: nox.Session) -> None:
+    """Tensors of more than 2³¹ elements, and the planted faults."""
+    install_wheel(session, "test", *TESTED_EXTRAS)
+    session.run("pytest", "-m", "huge and not gpu")
+    session.run("python", "-m", "runtime_tests.planted_faults")

@@ -1,0 +1,43 @@
+"""A back end for any build of runner.cc."""
+
+import contextlib
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+from runtime_tests.parity.backends import Backend
+from runtime_tests.parity.backends.c_abi import problem_of
+
+SOURCE = Path(__file__).parent
+
+
+class Runner(Backend):
+    def __init__(self, process):
+        self.process = process
+
+    def _call(self, case, is_backward, inputs, like):
+        tensors = [tensor.tobytes() for tensor in inputs if tensor is not None]
+        self.process.stdin.write(
+            b"".join([bytes(problem_of(case)), np.int64(is_backward).tobytes(), *tensors])
+        )
+        self.process.stdin.flush()
+        return [None if tensor is None else self._read(tensor) for tensor in like]
+
+    def _read(self, like):
+        reply = self.process.stdout.read(like.nbytes)
+        assert len(reply) == like.nbytes, "the runner stopped: see the captured stderr"
+        return np.frombuffer(reply, like.dtype).reshape(like.shape)
+
+    def forward(self, case):
+        return lambda x, scale: self._call(case, False, [x, scale], [x])[0]
+
+    def gradient(self, case):
+        return lambda dy, x, scale: self._call(case, True, [dy, x, scale], [x, scale])
+
+
+@contextlib.contextmanager
+def started(*command):
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        yield Runner(process)
+    assert process.returncode == 0, "the runner failed: see the captured stderr"

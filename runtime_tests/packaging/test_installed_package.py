@@ -1,0 +1,88 @@
+"""The wheel as users get it. `nox` builds it, and names it in L2NORM_WHEEL."""
+
+import json
+import os
+import shutil
+import sys
+import venv
+from importlib import resources
+from pathlib import Path
+
+import onnxruntime
+import pytest
+
+from runtime_tests import builds
+from runtime_tests.stored.test_stored_model import FUSED
+
+pytestmark = pytest.mark.packaging
+
+# Only the kernel gets the first row right: its squares overflow float32.
+SERVE = """
+import sys, numpy, l2norm
+x = numpy.float32([[3e30, 4e30], [0, 0]])
+print(*(f"{value:g}" for value in l2norm.ort.session(sys.argv[1]).run(["y"], {"x": x})[0].flat))
+"""
+SERVED = "0.6 0.8 0 0\n"
+
+
+@pytest.fixture
+def wheel():
+    return os.environ["L2NORM_WHEEL"]
+
+
+def test_the_wheel_serves_a_model_without_torch_or_a_compiler(wheel, tmp_path):
+    venv.create(tmp_path)
+    python = tmp_path / "bin" / "python"
+    install = ["install", "--no-compile", "--only-binary=:all:", f"{wheel}[cpu]"]
+    builds.run(sys.executable, "-m", "pip", "--python", python, *install)
+    assert not list(tmp_path.glob("lib/*/site-packages/torch"))
+    bare = {"env": {"PATH": str(python.parent)}, "cwd": tmp_path}
+    assert builds.run(python, "-c", SERVE, FUSED, **bare) == SERVED
+    builds.run(python.with_name("l2norm"), "verify", FUSED, **bare)
+
+
+def test_the_wheel_needs_only_system_libraries(wheel):
+    report = json.loads(builds.run("auditwheel", "show", "--json", wheel))
+    assert report["overall_tag"].startswith("manylinux_")
+    assert not report["external_libs"]
+
+
+def test_importing_the_package_loads_no_framework():
+    loaded = builds.run(sys.executable, "-c", "import sys, l2norm; print(*sys.modules)").split()
+    assert not {"torch", "onnx", "onnxruntime", "numpy"} & set(loaded)
+
+
+def test_c_programs_build_against_the_installed_cmake_package(tmp_path):
+    headers = tmp_path / "headers"
+    builds.run(*builds.configure_command(builds.ROOT, headers))
+    [header] = [
+        line.split("=")[1]
+        for line in (headers / "CMakeCache.txt").read_text().splitlines()
+        if line.startswith("ONNXRUNTIME_INCLUDE_DIR:")
+    ]
+    [library] = Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*")
+    build = builds.cmake_build(
+        builds.ROOT / "examples" / "c",
+        tmp_path / "build",
+        CMAKE_PREFIX_PATH=Path(str(resources.files("l2norm") / "lib")).parent,
+        ONNXRUNTIME_INCLUDE_DIR=header,
+        ONNXRUNTIME_LIBRARY=shutil.copy(library, tmp_path / "libonnxruntime.so.1"),
+    )
+    assert builds.run(build / "run_fused_model", FUSED) == SERVED
+    assert builds.run(build / "call_kernel") == SERVED
+
+
+@pytest.mark.parametrize(
+    ("definitions", "cause"),
+    [
+        ({"HIGHWAY_INCLUDE_DIR": "/nowhere"}, "has no hwy/highway.h"),
+        ({"CMAKE_DISABLE_FIND_PACKAGE_Python": "ON"}, "Python was not found"),
+    ],
+)
+def test_a_build_without_a_dependency_says_how_to_supply_it(tmp_path, definitions, cause):
+    hidden = {"CMAKE_FIND_ROOT_PATH": tmp_path, "CMAKE_FIND_ROOT_PATH_MODE_INCLUDE": "ONLY"}
+    with pytest.raises(AssertionError) as failure:
+        builds.run(*builds.configure_command(builds.ROOT, tmp_path, **hidden, **definitions))
+    message = " ".join(str(failure.value).split())
+    assert cause in message
+    assert "cmake.define.HIGHWAY_INCLUDE_DIR=FOLDER" in message

@@ -1,0 +1,84 @@
+"""Checks the tests: plants one fault at a time in a copy of the source, and expects a failure.
+
+python -m runtime_tests.planted_faults
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from runtime_tests import builds
+
+# Name -> file, the right text, the wrong text.
+FAULTS = {
+    "a dropped epsilon": ("plugin/core/formula.h", " + epsilons.norm_epsilon) {}", ") {}"),
+    "a wrong clamp mask": (
+        "plugin/core/formula.h",
+        "Select(norm_ < min_norm_, zero, unclamped)",
+        "Select(norm_ < zero, zero, unclamped)",
+    ),
+    "a missed tail": ("plugin/cpu/simd/lanes.h", "if (rest != 0)", "if (rest > 1)"),
+    "a float16 accumulator": (
+        "plugin/cpu/simd/pass.h",
+        "moments.squares = hn::MulAdd(values, values, moments.squares);",
+        "moments.squares = hn::MulAdd(values, values, moments.squares);"
+        "if constexpr (std::is_same_v<T, hwy::float16_t>) { T kept[Io::kCount];"
+        "Io::Store(moments.squares, kept, Whole{}); moments.squares = Io::Load(kept, Whole{}); }",
+    ),
+    "swapped gradient inputs": (
+        "plugin/onnxruntime/kernel.cc",
+        "dy.data, x.data, scale.data",
+        "op_.is_gradient ? x.data : nullptr, op_.is_gradient ? dy.data : x.data, scale.data",
+    ),
+    "no careful path": ("plugin/cpu/simd/kernel.cc", "i < factors.careful_count", "i < 0"),
+    "the host's float mode": ("plugin/cpu/tasks.cc", "WriteMode(kDefaultMode);", "ReadMode();"),
+    "a fallback that drops an epsilon": (
+        "export/l2norm/graph/fallback.py",
+        '"norm_epsilon")',
+        '"sum_epsilon")',
+    ),
+}
+TESTS = [
+    *("runtime_tests/parity", "runtime_tests/native", "-k", "native or ABI or Runtime"),
+    *("-m", "not (gpu or training_api or sanitizers or arm or huge)"),
+]
+
+
+def first_failure(copy):
+    """Build the copy and test it. None if every test passes."""
+    build = builds.cmake_build(copy, copy / "build", CMAKE_INSTALL_LIBDIR="lib")
+    builds.run("cmake", "--install", build, "--prefix", copy / "export" / "l2norm")
+    done = subprocess.run(
+        [sys.executable, "-B", "-m", "pytest", "-xq", "--tb=no", *TESTS],
+        env=os.environ | {"PYTHONPATH": str(copy / "export")},
+        cwd=builds.ROOT,
+        capture_output=True,
+        text=True,
+    )
+    failures = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
+    assert failures or done.returncode == 0, done.stdout + done.stderr
+    return failures[0] if failures else None
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "source")
+        shutil.copytree(builds.ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "*.pyc"))
+        assert first_failure(copy) is None, "the tests fail without any fault"
+        missed = 0
+        for name, (file, right, wrong) in FAULTS.items():
+            source = (copy / file).read_text()
+            assert right in source, f"{file} no longer holds {right!r}"
+            (copy / file).write_text(source.replace(right, wrong))
+            failure = first_failure(copy)
+            (copy / file).write_text(source)
+            print(f"{name}: {failure or 'NOT CAUGHT'}", flush=True)
+            missed += failure is None
+    return missed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
