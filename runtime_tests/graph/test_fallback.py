@@ -1,10 +1,11 @@
 """The functions in every form that we write. Their accuracy is held by the parity table."""
 
+import itertools
+
 import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from onnx.reference import ReferenceEvaluator
 
 import l2norm
 from l2norm import spec
@@ -13,86 +14,45 @@ from l2norm.graph import add_functions
 from l2norm.graph.fallback import STYLE, Style
 from runtime_tests.graph.support import run
 from runtime_tests.parity import measure
+from runtime_tests.parity.backends.onnx_file import OnnxFile, OnnxReference, OnnxRuntime, model_of
 from runtime_tests.parity.cases import Case, sample
 
 pytestmark = pytest.mark.every_onnxruntime
 
 EVERY_STYLE = Style.SUM_IN_ONE_PASS | Style.MULTIPLY_BY_INVERSE
-OPS = {
-    ("forward", False): spec.FORWARD,
-    ("forward", True): spec.SCALED_FORWARD,
-    ("gradient", False): spec.GRADIENT,
-    ("gradient", True): spec.SCALED_GRADIENT,
-}
+NEWEST_OPSET = onnx.defs.onnx_opset_version()
 
 
-def make_model(case, direction, opset, style=Style.PLAIN, has_rank=True):
-    op = OPS[direction, case.scale is not None]
-    shapes = (case.shape, case.scale_shape) if has_rank else (None, None)
-    model = ir.from_proto(operator_model(op, case.type, shapes[0], case.attributes, shapes[1]))
+def rewritten(proto, opset, style=Style.PLAIN, has_rank=True):
+    model = ir.from_proto(proto)
     model.opset_imports[""] = opset
     model.graph[0].meta[STYLE] = style
+    if not has_rank:
+        for value in (*model.graph.inputs, *model.graph.outputs):
+            value.shape = None
     add_functions(model)
     return ir.to_proto(model)
 
 
-def run_any_type(model, feeds):
-    """NumPy cannot hand bfloat16 to ONNX Runtime, so it crosses as float32."""
-    dtype = next(iter(feeds.values())).dtype
-    if dtype.name != "bfloat16":
-        return run(model, feeds)
-    outer = ir.from_proto(model)
-    graph = outer.graph
-    for position, value in enumerate(list(graph.inputs)):
-        wide = ir.val(value.name, ir.DataType.FLOAT, value.shape)
-        cast = ir.node("Cast", [wide], {"to": int(ir.DataType.BFLOAT16)})
-        graph[0].prepend(cast)
-        value.replace_all_uses_with(cast.outputs[0])
-        graph.inputs[position] = wide
-    for position, value in enumerate(list(graph.outputs)):
-        result = ir.val(f"wide_{value.name}", ir.DataType.FLOAT)
-        graph.append(ir.node("Cast", [value], {"to": int(ir.DataType.FLOAT)}, outputs=[result]))
-        graph.outputs[position] = result
-    results = run(ir.to_proto(outer), {name: a.astype(np.float32) for name, a in feeds.items()})
-    return [result.astype(dtype) for result in results]
+class Variant(OnnxFile):
+    """A back end of the parity table, on a file that is written another way."""
 
-
-class Backend:
     is_kernel = False
 
-    def __init__(self, execute, **form):
-        self.execute, self.form = execute, form
+    def __init__(self, runtime, **form):
+        self.runtime, self.form = runtime, form
 
-    def _prepare(self, case, direction):
-        model = make_model(case, direction, **self.form)
-        names = [value.name for value in model.graph.input]
-        return lambda *arrays: self.execute(model, dict(zip(names, arrays, strict=False)))
-
-    def forward(self, case):
-        call = self._prepare(case, "forward")
-        return lambda *arrays: call(*arrays)[0]
-
-    def gradient(self, case):
-        call = self._prepare(case, "gradient")
-        return lambda *arrays: (*call(*arrays), None)[:2]
+    def load(self, model, case):
+        return self.runtime.load(rewritten(model, **self.form), case)
 
 
-@np.errstate(all="ignore")
-def run_reference(model, feeds):
-    return ReferenceEvaluator(model).run(None, feeds)
-
-
-def run_unfused(model, feeds):
-    return run_any_type(l2norm.unfuse(model), feeds)
-
-
+STOCK = OnnxRuntime(is_kernel=False)
 FORMS = {
-    "opset 13": Backend(run_any_type, opset=13),
-    "opset 14, other style": Backend(run_any_type, opset=14, style=EVERY_STYLE),
-    "opset 21, other style": Backend(run_any_type, opset=21, style=EVERY_STYLE),
-    "unknown rank": Backend(run_any_type, opset=17, has_rank=False),
-    "unfused": Backend(run_unfused, opset=13),
-    "newest opset": Backend(run_reference, opset=onnx.defs.onnx_opset_version()),
+    "opset 13": Variant(STOCK, opset=13),
+    "opset 14, other style": Variant(STOCK, opset=14, style=EVERY_STYLE),
+    "opset 21, other style": Variant(STOCK, opset=21, style=EVERY_STYLE),
+    "unknown rank": Variant(STOCK, opset=17, has_rank=False),
+    "newest opset": Variant(OnnxReference(), opset=NEWEST_OPSET),
 }
 
 
@@ -109,7 +69,7 @@ def test_values(form, type_name, direction):
 @pytest.mark.parametrize("shape", [(0, 3, 2), (2, 0, 2), (2, 3, 0)])
 def test_empty(shape, scale, direction):
     case = Case("float32", shape, (1,), scale=scale)
-    model = make_model(case, direction, opset=18, has_rank=False)
+    model = rewritten(model_of(case, direction), opset=18, has_rank=False)
     feeds = {
         value.name: np.ones(case.scale_shape if value.name == "S" else shape, np.float32)
         for value in model.graph.input
@@ -123,10 +83,11 @@ def test_empty(shape, scale, direction):
 @pytest.mark.parametrize("style", [Style.PLAIN, EVERY_STYLE])
 @pytest.mark.parametrize("scale", [None, "one"])
 def test_nan_and_infinity_stay_in_their_rows(scale, style):
-    model = make_model(Case("float32", (3, 2), form="min_norm", scale=scale), "forward", 18, style)
-    feeds = {"X": np.array([[np.nan, 1], [np.inf, 1], [0, 2]], np.float32)}
+    case = Case("float32", (2, 3), (0,), "min_norm", scale)
+    model = rewritten(model_of(case, "forward"), 18, style)
+    feeds = {"X": np.array([[np.nan, 1], [np.inf, 1], [0, 2]], np.float32).T.copy()}
     (y,) = run(model, feeds | ({"S": np.ones(1, np.float32)} if scale else {}))
-    np.testing.assert_array_equal(y, [[np.nan, np.nan], [np.nan, 0], [0, 1]])
+    np.testing.assert_array_equal(y.T, [[np.nan, np.nan], [np.nan, 0], [0, 1]])
 
 
 def test_scaled_zero_row_under_the_smallest_epsilon():
@@ -136,8 +97,11 @@ def test_scaled_zero_row_under_the_smallest_epsilon():
     np.testing.assert_array_equal(y, 0)
 
 
-@pytest.mark.parametrize("opset", range(13, onnx.defs.onnx_opset_version() + 1))
+@pytest.mark.parametrize("opset", range(13, NEWEST_OPSET + 1))
 def test_full_checker(opset):
-    for direction, is_scaled in OPS:
-        case = Case("bfloat16", (2, 3, 4), (1,), scale="each" if is_scaled else None)
-        onnx.checker.check_model(make_model(case, direction, opset), full_check=True)
+    for direction, scale in itertools.product(measure.DIRECTIONS, (None, "each")):
+        model = rewritten(
+            model_of(Case("bfloat16", (2, 3, 4), (1,), scale=scale), direction), opset
+        )
+        onnx.checker.check_model(model, full_check=True)
+        onnx.checker.check_model(l2norm.unfuse(model), full_check=True)

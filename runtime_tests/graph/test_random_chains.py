@@ -89,8 +89,13 @@ class Chain:
     def guard(self, value):
         for _ in range(self.rng.randint(0, 2)):
             epsilon = self.constant(self.rng.choice([1e-6, 0.01, 0.3, 2]))
-            kind = self.rng.choice(["Add", "Max", "Clip", "Where"])
-            if kind == "Where":
+            kind = self.rng.choice(["Add", "Max", "Clip", "Where", "Mask"])
+            if kind == "Mask":
+                is_zero = self.op("Equal", value, self.constant(0))
+                masks = [self.op("Cast", test, to=1) for test in (is_zero, self.op("Not", is_zero))]
+                terms = map(self.either, ["Mul"] * 2, masks, (epsilon, value))
+                value = self.either("Add", *terms)
+            elif kind == "Where":
                 value = self.op("Where", self.op("Less", value, epsilon), epsilon, value)
             else:
                 value = (self.op if kind == "Clip" else self.either)(kind, value, epsilon)
@@ -166,6 +171,8 @@ def is_fused_rightly(model, shape, seed):
         return False
     assert l2norm.fuse(fused)[0] == fused
     x = np.random.default_rng(seed).standard_normal(shape, np.float32)
+    if x.ndim > 1 and len(x) > 1:
+        x[0] = 0
     for size in (0.003, 0.2, 3):
         feeds = {"x": x * np.float32(size)}
         assert_same(run(fused, feeds, kernel=size == 0.2), run(model, feeds))

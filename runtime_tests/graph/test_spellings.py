@@ -27,6 +27,13 @@ SPELLINGS = {
     "root_of_inverse": (f"{SUM} i = Reciprocal(s) r = Sqrt(i) y = Mul(x, r)", PLAIN),
     "norm_over_sum": (f"{NORM} s = Mul(n, n) r = Div(n, s) y = Mul(x, r)", PLAIN),
     "tf2onnx": (f"{SUM} m = Max(s, eps) d = Sqrt(m) {INVERT}", CLAMPED_INSIDE),
+    "tf2onnx_norm": (
+        f"{SUM} m = Max(s, eps) n = Sqrt(m) c = Equal(s, zero) k = Not(c) f = Cast<to=1>(k) "
+        "a = Mul(n, f) t = Cast<to=1>(c) h = Shape(m) z = ConstantOfShape(h) o = Mul(t, z) "
+        f"d = Add(o, a) {DIVIDE}",
+        CLAMPED_INSIDE,
+    ),
+    "plus_is_zero": (f"{NORM} c = Equal(n, zero) t = Cast<to=1>(c) d = Add(n, t) {DIVIDE}", PLAIN),
     "keras3": (
         f"{SUM} n = Sqrt(s) i = Reciprocal(n) r = Min(i, four) y = Mul(x, r)",
         CLAMPED,
@@ -132,6 +139,11 @@ NEAR_MISSES = {
     "vector_epsilon": (f"{NORM} d = Add(n, g4) {DIVIDE}", "not one value"),
     "where_jumps": (f"{NORM} c = Less(n, eps) d = Where(c, one, n) {DIVIDE}", "threshold"),
     "where_reversed": (f"{NORM} c = Less(n, eps) d = Where(c, n, eps) {DIVIDE}", "formula"),
+    "plus_is_small": (f"{NORM} c = Less(n, eps) t = Cast<to=1>(c) d = Add(n, t) {DIVIDE}", "test"),
+    "plus_is_positive": (
+        f"{NORM} c = Greater(n, zero) t = Cast<to=1>(c) d = Add(n, t) {DIVIDE}",
+        "test",
+    ),
     "integer_norm": (f"{NORM} i = Cast<to=7>(n) d = Cast<to=1>(i) {DIVIDE}", "cast"),
     "tanh": (f"{NORM} d = Tanh(n) {DIVIDE}", "Tanh"),
     "first_row_only": (f"{NORM} d = Slice(n, first, second, first) {DIVIDE}", "Slice"),

@@ -28,6 +28,7 @@ Attributes = Mapping[str, Any]
 _PLACEHOLDER_DIMS = frozenset({"", "?", "-1", "None", "unk", "unknown", "dynamic"})
 _RANDOM_PREFIXES = ("Random", "Bernoulli", "Multinomial", "Dropout")
 _MAX_INDEX_ELEMENTS = 64
+_OPEN_END = 10**9  # the least that an exporter (tf2onnx) writes for a slice with no end
 _READABLE = frozenset(
     map(ir.DataType, (*spec.TYPES.values(), ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL))
 )
@@ -224,12 +225,15 @@ class Facts:
             self._known.update(zip(node.outputs, self._computed[key], strict=True))
 
     def is_whole_slice(self, node: ir.Node) -> bool:
-        """Whether a standard node is `x[:]`, which PyTorch writes for each colon in an index."""
+        """Whether a standard node is `x[:]`, which exporters write for each colon in an index."""
         if node.op_type != "Slice" or len(node.inputs) < 3:
             return False
         starts, ends, *rest = (self[value].ints for value in node.inputs[1:])
         steps = rest[1] if len(rest) == 2 and node.inputs[4] is not None else [1]
-        return starts == [0] and ends == [np.iinfo(np.int64).max] and steps == [1]
+        if not (starts and ends and steps) or any(starts) or set(steps) != {1}:
+            return False
+        sizes = (dim for dim in self[node.inputs[0]].shape or () if isinstance(dim, int))
+        return min(ends) >= max((_OPEN_END, *sizes))
 
     def _add_constant(self, value: ir.Value, attributes: Attributes) -> None:
         name = next(iter(attributes), "")

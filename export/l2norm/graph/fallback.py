@@ -7,7 +7,7 @@ attributes are known and which leaves out the steps that do nothing.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from enum import Flag, auto
-from functools import reduce
+from functools import cache, reduce
 from operator import and_
 from typing import Any
 
@@ -225,8 +225,9 @@ def _has_inner_axes(node: ir.Node) -> bool:
     return -1 not in axes and rank - 1 not in axes
 
 
-def _defaults(dtype: ir.DataType | None) -> list[ir.Attr]:
-    return ir.convenience.convert_attributes(node_attributes(spec.Attributes(), dtype))
+@cache
+def _defaults(dtype: ir.DataType | None) -> tuple[ir.Attr, ...]:
+    return tuple(ir.convenience.convert_attributes(node_attributes(spec.Attributes(), dtype)))
 
 
 def complete_attributes(node: ir.Node) -> None:
@@ -260,7 +261,7 @@ def add_functions(model: ir.Model) -> None:
         )
     for node in nodes:
         complete_attributes(node)
-    attributes = _defaults(None)
+    attributes = list(_defaults(None))
     if opset < _CAST_LIKE_OPSET and _write_output_types(nodes):
         attributes.append(ir.AttrInt64(_OUTPUT_TYPE, 0))
     for op_type in sorted({node.op_type for node in nodes}):

@@ -12,6 +12,7 @@ from l2norm.graph.layout import Layout, MismatchError
 
 _FLOAT32_MAX = 3.4e38  # exporters write "no upper bound" as the largest float
 MAX_FACTORS = 4
+TEST_MISUSED = "a test of the norm is used in another formula"
 DIFFERENT_NORMS = "it combines two different norms"
 
 
@@ -52,7 +53,7 @@ class Norm:
     norm_epsilon: float = 0.0
     coefficient: float = 1.0
     factors: tuple[ir.Value, ...] = ()
-    replaces_zero: bool = False  # the chain puts another value in the place of d = 0
+    replaces_zero: bool = False  # the chain has another value on zero rows, which cannot matter
     in_double: bool = False
     in_one_pass: bool = False  # the squares are summed by the node that makes them
 
@@ -66,10 +67,13 @@ class Norm:
         """Whether this is a power of the bare norm."""
         return not (any(self.epsilons) or self.factors or self.replaces_zero)
 
+    def has_same_rows(self, other: "Norm") -> bool:
+        """Whether both come from the same sums of squares."""
+        return self.summed == other.summed and self.layout.is_like(other.layout)
+
     def has_same_denominator(self, other: "Norm") -> bool:
         """Whether both are powers of one d."""
-        ours, theirs = ((n.summed, n.epsilons, n.replaces_zero) for n in (self, other))
-        return ours == theirs and self.layout.is_like(other.layout)
+        return self.epsilons == other.epsilons and self.has_same_rows(other)
 
     def _need_no_factors(self) -> None:
         if self.factors:
@@ -77,7 +81,7 @@ class Norm:
 
     def _need_guardable(self, constant: float) -> None:
         self._need_no_factors()
-        if self.replaces_zero or self.coefficient < 0 or math.isnan(constant):
+        if self.coefficient < 0 or math.isnan(constant):
             raise MismatchError("the norm's guards do not reduce to the operator's epsilons")
 
     def power(self, exponent: float) -> "Norm":
@@ -112,6 +116,7 @@ class Norm:
             exponent=self.exponent + other.exponent,
             coefficient=self.coefficient * other.coefficient,
             in_double=self.in_double or other.in_double,
+            replaces_zero=self.replaces_zero or other.replaces_zero,
         )
 
     def plus(self, constant: float) -> "Norm":
@@ -147,33 +152,36 @@ class Norm:
         least = (bound / self.coefficient) ** (1 / self.exponent)
         return replace(self, min_norm=max(self.min_norm, least - self.norm_epsilon))
 
-    def with_zero_replaced(self, constant: float) -> "Norm":
-        """where(d == 0, constant, self): a zero row gives zeros, as it does in the operator."""
-        self._need_guardable(constant)
-        if not math.isfinite(constant) or constant < 0 or (constant == 0 and self.exponent > 0):
-            raise MismatchError(f"a zero norm is replaced by {constant:g}")
-        return self if any(self.epsilons) else replace(self, replaces_zero=True)
-
 
 @dataclass(frozen=True, slots=True)
 class Threshold:
-    """The condition norm < bound, or its opposite. At bound 0 it is norm == 0."""
+    """`weight` where norm < bound, or where it is not, and 0 elsewhere. Bound 0 means norm == 0."""
 
     layout: Layout
     norm: Norm
     bound: float
     is_below: bool
+    weight: float = 1.0
 
     def choose(self, below: float, above: Norm) -> Norm:
         """where(norm < bound, below, above)."""
-        if not self.norm.has_same_denominator(above):
+        if self.bound == 0 and self.norm.has_same_rows(above) and not math.isnan(below):
+            return replace(above, replaces_zero=True)
+        if self.bound == 0 or not self.norm.has_same_denominator(above):
             raise MismatchError("a Where tests one norm and picks another")
-        if self.bound == 0:
-            return above.with_zero_replaced(below)
         least = (self.bound / self.norm.coefficient) ** (1 / self.norm.exponent)
         if not math.isclose(below, above.coefficient * least**above.exponent, rel_tol=2e-7):
             raise MismatchError("a Where replaces small norms by a value other than its threshold")
         return above.at_least(below) if above.exponent > 0 else above.at_most(below)
+
+    def combine(self, norm: Norm, is_product: bool) -> Norm:
+        """norm * self or norm + self, which is how tf2onnx writes a Where."""
+        changes_only_zero_rows = (
+            not self.is_below and self.weight == 1 if is_product else self.is_below
+        )
+        if self.bound or not changes_only_zero_rows or self.layout != self.norm.layout:
+            raise MismatchError(TEST_MISUSED)
+        return self.choose(self.weight, norm)
 
 
 Form = Norm | Flawed | Threshold

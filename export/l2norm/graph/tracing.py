@@ -16,7 +16,7 @@ from l2norm import spec
 from l2norm.graph.constants import CASTS, RESHAPES
 from l2norm.graph.facts import Attributes, Fact, Facts
 from l2norm.graph.layout import Layout, MismatchError
-from l2norm.graph.norms import Flawed, Form, Norm, Power, Threshold, View
+from l2norm.graph.norms import TEST_MISUSED, Flawed, Form, Norm, Power, Threshold, View
 
 FLOAT_TYPES = frozenset(map(ir.DataType, spec.TYPES.values()))
 _MOVES = RESHAPES | CASTS | {"Expand", "Identity", "Tile", "Transpose"}
@@ -303,7 +303,20 @@ class Tracer:
             values.append(value)
         return norm, values
 
-    def _add(self, step: Step) -> Norm:
+    def _with_mask(self, step: Step) -> Form | None:
+        """The result of an Add or Mul, if one operand is a test of the norm as a number."""
+        for operand, other in zip(step.inputs, step.inputs[::-1], strict=True):
+            if isinstance(mask := self.forms.get(operand), Threshold):
+                if step.op_type == "Mul" and other not in self.forms:
+                    factor, layout = self._constant(other, mask.layout)
+                    if math.isfinite(weight := mask.weight * factor):
+                        return replace(mask, layout=layout, weight=weight)
+                return mask.combine(self._norm(other), is_product=step.op_type == "Mul")
+        return None
+
+    def _add(self, step: Step) -> Form:
+        if step.op_type == "Add" and (masked := self._with_mask(step)):
+            return masked
         norm, terms = self._split(step.inputs)
         if step.op_type != "Sub":
             return norm.plus(sum(terms))
@@ -339,7 +352,9 @@ class Tracer:
         constant, layout = self._constant(factor, norm.layout)
         return replace(norm.times(constant), layout=layout)
 
-    def _multiply(self, step: Step) -> Norm:
+    def _multiply(self, step: Step) -> Form:
+        if masked := self._with_mask(step):
+            return masked
         a, b = step.inputs if step.inputs[0] in self.forms else step.inputs[::-1]
         return self._times(self._norm(a), b)
 
@@ -357,7 +372,7 @@ class Tracer:
         is_below = is_equal or _COMPARISONS[step.op_type] == (step.inputs[0] in self.forms)
         # Only norm <= 0 and its opposite, norm > 0, tell a zero from the rest.
         tests_zero = bound == 0 and is_below == step.op_type.endswith("Equal")
-        is_rising = norm.exponent > 0 and norm.coefficient > 0 and not norm.replaces_zero
+        is_rising = norm.exponent > 0 and norm.coefficient > 0 and not norm.factors
         if not is_rising or not (tests_zero or (bound > 0 and not is_equal)):
             raise MismatchError("the norm is tested in a way that is not a guard")
         return Threshold(norm.layout, norm, bound, is_below)
@@ -378,10 +393,9 @@ class Tracer:
     def _move_form(self, step: Step) -> Form:
         form = self.forms[step.inputs[0]]
         if isinstance(form, Threshold):
-            is_bool = self._facts[step.output].dtype == ir.DataType.BOOL
-            if step.op_type == "Identity" or (step.op_type in CASTS and is_bool):
+            if step.op_type == "Identity" or (step.op_type in CASTS and form.weight == 1):
                 return form
-            raise MismatchError("a test of the norm is used in another formula")
+            raise MismatchError(TEST_MISUSED)
         norm = self._norm(step.inputs[0])
         if norm.factors and step.op_type not in ("Identity", "Expand"):
             raise MismatchError(f"a {step.op_type} comes after the norm is scaled by a tensor")
