@@ -114,6 +114,8 @@ def test_weights_outside_the_folder(source, tmp_path, how):
     relocate(source, {"relative": "../outside", "absolute": str(outside), "link": "link"}[how])
     with pytest.raises(L2NormError, match="outside the model's folder"):
         load_model(source)
+    with pytest.raises(L2NormError, match="outside the model's folder"):
+        save_model(ir.load(source), tmp_path / "copy.onnx")
 
 
 def test_linked_cache_is_read_and_left_alone(source, tmp_path):
@@ -183,7 +185,7 @@ def test_failure_at_any_step_leaves_a_whole_model(source, monkeypatch, failing_c
     assert is_committed or contents(source.parent) == before
 
 
-def test_model_over_2_gb_is_fused_without_reading_its_weights(source, monkeypatch):
+def test_model_over_2_gb_is_fused_without_reading_its_weights(source):
     model = load_model(source)
     with source.with_name("large").open("wb") as file:
         file.truncate(2**32)

@@ -43,9 +43,10 @@ BODIES = {
 }
 
 
+@pytest.mark.parametrize("opset", [11, 17])
 @pytest.mark.parametrize("name", BODIES)
-def test_control_flow(name):
-    fused, report = fuse_checked(parse(BODIES[name]))
+def test_control_flow(name, opset):
+    fused, report = fuse_checked(parse(BODIES[name], opset=opset))
     assert len(report.sites) == 2
     left = [node.op_type for node in ir.from_proto(fused).graph.all_nodes()]
     assert "ReduceL2" not in left
@@ -156,16 +157,20 @@ def test_unsorted_nodes():
     assert fuse_checked(model)[1].sites
 
 
-def test_existing_node_gains_its_function_and_scale():
+@pytest.mark.parametrize("opset", [11, 17])
+def test_existing_node_gains_its_function_and_scale(opset):
     model = parse(
         "u = ai.l2norm.L2Normalization(x) y = Mul(u, g4) z = ai.l2norm.L2Normalization(y)",
         y="float[b, 3, 4] y, float[b, 3, 4] z",
+        opset=opset,
     )
     model.opset_import.append(helper.make_opsetid(spec.DOMAIN, 1))
     fused, report = l2norm.fuse(model)
     assert [site.op for site in report.sites + report.existing] == op_types(fused.graph)
     assert op_types(fused.graph) == [spec.SCALED_FORWARD, spec.FORWARD]
-    assert_same(run(fused, make_feeds(model)), run(model, make_feeds(model), kernel=True))
+    feeds = make_feeds(model)
+    for rewritten in (fused, l2norm.unfuse(model)):
+        assert_same(run(rewritten, feeds), run(model, feeds, kernel=True))
 
 
 def test_pass_and_report():

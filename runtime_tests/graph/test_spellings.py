@@ -172,6 +172,7 @@ SCALES = {
     "divided_before": ("v = Div(x, four) y = Div(v, n)", SCALED),
     "on_the_norm": ("m = Mul(n, four) d = Max(m, one) y = Div(x, d)", SCALED),
     "expanded": ("u = Div(x, n) h = Shape(u) e = Expand(g4, h) y = Mul(e, u)", SCALED),
+    "after_copies": ("u = Div(x, n) v = Identity(u) w = Cast<to=1>(v) y = Mul(w, g4)", SCALED),
     "by_one": ("u = Div(x, n) y = Mul(u, one)", [spec.FORWARD]),
     "other_axis": ("u = Div(x, n) y = Mul(u, g3)", [spec.FORWARD, "Mul"]),
     "other_axis_over_norm": ("r = Div(g3, n) y = Mul(x, r)", [spec.FORWARD, "Mul"]),

@@ -95,10 +95,8 @@ def _sort(model: ir.Model) -> None:
 def _survey(model: ir.Model, trainable: bool, report: Report) -> Survey:
     """Match, after any change that the matches turn out to need."""
     survey = Survey(model, trainable)
-    if (opset := standard_opset(model)) < MIN_OPSET and (survey.matches or our_nodes(model)):
-        InlinePass(lambda function: function.domain != spec.DOMAIN)(model)
-        raise_opset(model)
-        report.notes.append(f"Raised the opset from {opset} to {MIN_OPSET}.")
+    if standard_opset(model) < MIN_OPSET and (survey.matches or our_nodes(model)):
+        report.notes.append(raise_opset(model))
         survey = Survey(model, trainable)
     while survey.ambiguous:
         names = sorted(function.name for function in survey.ambiguous)

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from l2norm import spec
+from l2norm.graph.constants import CASTS
 from l2norm.graph.facts import Attributes, Facts
 from l2norm.graph.fallback import DEFAULT_STYLE, ZERO_GUARD_LOG2, Style
 from l2norm.graph.layout import MismatchError
@@ -49,7 +50,7 @@ class Matcher:
         self._facts = facts
         self._tracer = tracer
         self._trainable = trainable
-        self._normalised: dict[ir.Value, Match | None] = {}
+        self._normalised: dict[ir.Value | None, Match | None] = {}
         self._may_be_scale: dict[ir.Value, list[ir.Node]] = defaultdict(list)
         self._count_readers = cache(_count_readers)
 
@@ -62,8 +63,22 @@ class Matcher:
             self.refusals[node] = str(mismatch)
         except ArithmeticError:
             self.refusals[node] = "its constants are out of range"
-        self._normalised[step.output] = match
+        self._normalised[step.output] = match or self._passed_on(step)
         return match
+
+    def _passed_on(self, step: Step) -> Match | None:
+        """A scale may still be taken in after a node that does nothing."""
+        if step.op_type != "Identity" and step.op_type not in CASTS:
+            return None
+        match = self._read_only_by(step, step.inputs[0])
+        return match if match and match.dtype == self._facts[step.output].dtype else None
+
+    def _read_only_by(self, step: Step, y: ir.Value | None) -> Match | None:
+        """The match that gives y, if no other node needs y's values."""
+        match = self._normalised.get(y)
+        if match is None or y is None or y.graph is not step.output.graph:
+            return None
+        return match if self._count_readers(y) == 1 else None
 
     def note_existing(self, node: ir.Node, values: Attributes) -> None:
         """One of our nodes may still take in the scale that follows it."""
@@ -102,10 +117,8 @@ class Matcher:
 
     def _take_in_scale(self, step: Step, y: ir.Value, scale: ir.Value) -> Match | None:
         """`y * scale` or `y / scale`, where y is normalised and nothing else reads it."""
-        match = self._normalised.get(y)
+        match = self._read_only_by(step, y)
         if match is None or match.other_factors:
-            return None
-        if y.graph is not step.output.graph or self._count_readers(y) != 1:
             return None
         if step.op_type == "Div":
             scaled = match.times_constant(scale, self._facts, exponent=-1)

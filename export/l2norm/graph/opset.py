@@ -3,15 +3,20 @@
 import onnx
 import onnx.version_converter
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
 
+from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.graph import tensors
 from l2norm.graph.fallback import MIN_OPSET, standard_opset
 from l2norm.graph.nodes import all_graphs, all_nodes
 
 
-def raise_opset(model: ir.Model) -> None:
-    """Convert in place. ONNX's converter is not shown the weights, and it drops metadata."""
+def raise_opset(model: ir.Model) -> str:
+    """Convert in place, and return a note for the report."""
+    opset = standard_opset(model)
+    # ONNX's converter drops functions and metadata, and would copy the weights.
+    InlinePass(lambda function: function.domain != spec.DOMAIN)(model)
     weights: dict[str, ir.TensorProtocol] = {}
     slots = list(tensors.tensor_slots(model))
     for tensor, replace in slots:
@@ -31,7 +36,7 @@ def raise_opset(model: ir.Model) -> None:
         onnx.shape_inference.InferenceError,
     ) as error:
         raise L2NormError(
-            f"ONNX cannot convert the model from opset {standard_opset(model)} to {MIN_OPSET}, "
+            f"ONNX cannot convert the model from opset {opset} to {MIN_OPSET}, "
             f"which the operator needs: {str(error)[-200:]!r}"
         ) from error
     finally:
@@ -43,6 +48,7 @@ def raise_opset(model: ir.Model) -> None:
             replace(weights[str(tensor.location)])
     _copy_metadata(model, raised)
     model.graph = raised.graph
+    return f"Raised the opset from {opset} to {MIN_OPSET}."
 
 
 def _copy_metadata(source: ir.Model, target: ir.Model) -> None:

@@ -65,6 +65,8 @@ def copy_bytes(tensor: ir.TensorProtocol, target: BinaryIO) -> None:
     if not isinstance(tensor, ir.ExternalTensor):
         target.write(tensor.tobytes())
         return
+    if not Path(tensor.path).resolve().is_relative_to(Path(tensor.base_dir).resolve()):
+        raise L2NormError(f"the external data {tensor.location!r} is outside the model's folder")
     # ExternalTensor.tofile refuses hard links, which caches and data version control make.
     with Path(tensor.path).open("rb") as source:
         source.seek(tensor.offset or 0)

@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from l2norm.graph.checks import check_model, from_proto
 from l2norm.graph.fallback import (
+    MIN_OPSET,
     Expansion,
     common_style,
     complete_attributes,
@@ -12,6 +13,7 @@ from l2norm.graph.fallback import (
     standard_opset,
 )
 from l2norm.graph.nodes import Names, has_references, node_dtype, node_name, our_nodes
+from l2norm.graph.opset import raise_opset
 from l2norm.graph.report import Report, Site
 
 
@@ -25,7 +27,10 @@ def unfuse(model: onnx.ModelProto) -> onnx.ModelProto:
 def unfuse_model(model: ir.Model) -> Report:
     """Unfuse in place. The report's sites are the nodes that were replaced."""
     check_model(model)
-    report, names = Report(), Names(model)
+    report = Report()
+    if standard_opset(model) < MIN_OPSET and our_nodes(model):
+        report.notes.append(raise_opset(model))
+    names = Names(model)
     for node in our_nodes(model):
         if not has_references(node):
             report.sites.append(Site.of(node))
