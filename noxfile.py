@@ -22,7 +22,8 @@ def install_wheel(session: nox.Session, group: str, *extras: str) -> None:
     """Test what users install. The sessions of one run share one build."""
     folder = Path(SCRATCH.name)
     if not any(folder.glob("*.whl")):
-        session.run("python", "-m", "pip", "wheel", "--no-deps", "-qw", folder, ".")
+        strict = {"CMAKE_ARGS": "-DCMAKE_COMPILE_WARNING_AS_ERROR=ON"}
+        session.run("python", "-m", "pip", "wheel", "--no-deps", "-qw", folder, ".", env=strict)
     [wheel] = folder.glob("*.whl")
     session.env["L2NORM_WHEEL"] = str(wheel)
     install(session, group, f"{wheel}[{','.join(extras)}]")

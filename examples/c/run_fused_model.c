@@ -13,7 +13,7 @@ static void check(OrtStatus* status) {
 }
 
 int main(int argc, char** argv) {
-  ort = OrtGetApiBase()->GetApi(17);
+  ort = OrtGetApiBase()->GetApi(18);
   if (argc != 2 || ort == NULL) {
     fprintf(stderr, "usage: run_fused_model MODEL.onnx (with ONNX Runtime 1.19.2 or later)\n");
     return 2;

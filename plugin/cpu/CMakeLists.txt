@@ -25,7 +25,7 @@ endfunction()
 # Narrowest first: the linker keeps the first copy of an inline function that several share.
 add_instruction_set(baseline)
 if(CMAKE_SIZEOF_VOID_P EQUAL 8 AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2)
+  set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2 -mprfchw)
   add_instruction_set(avx2 ${avx2})
   add_instruction_set(avx512 ${avx2} -mavx512f -mavx512vl -mavx512bw -mavx512dq -mavx512cd)
   target_compile_definitions(l2norm_cpu PRIVATE L2NORM_X86)

@@ -4,20 +4,11 @@
 
 #include <string>
 
+#include "core/operators.h"
 #include "core/problem.h"
 #include "onnxruntime/device.h"
 
 namespace l2norm::ort {
-
-// Inputs are [dY], X, [S]; outputs are Y or dX, then dS for a scaled gradient.
-struct Operator {
-  const char* name;
-  bool is_gradient;
-  bool is_scaled;
-
-  size_t input_count() const { return 1 + (is_gradient ? 1 : 0) + (is_scaled ? 1 : 0); }
-  size_t output_count() const { return is_gradient && is_scaled ? 2 : 1; }
-};
 
 // Both methods throw errors that name the node and the cause.
 class Kernel {

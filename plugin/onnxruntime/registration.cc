@@ -8,15 +8,8 @@
 namespace l2norm::ort {
 namespace {
 
-// The oldest API that has KernelContext_ParallelFor. Every later runtime still serves it.
-constexpr uint32_t kApiVersion = 17;
-
-constexpr Operator kOperators[] = {
-    {"L2Normalization", false, false},
-    {"L2NormalizationGrad", true, false},
-    {"ScaledL2Normalization", false, true},
-    {"ScaledL2NormalizationGrad", true, true},
-};
+// The oldest API that has KernelContext_GetScratchBuffer. Every later runtime still serves it.
+constexpr uint32_t kApiVersion = 18;
 
 // One operator, for one type on one device.
 class CustomOp : public OrtCustomOp {

@@ -15,6 +15,7 @@ from runtime_tests.parity.measure import DIRECTIONS, assert_promise_kept
 
 def build_sanitized(folder, sanitizers, **definitions):
     flags = f"-fsanitize={sanitizers} -fno-sanitize-recover=all -Og -g1"
+    flags += " -fno-sanitize-address-use-after-scope"  # its checks double the compile time
     return builds.cmake_build(
         runner.SOURCE, folder, CMAKE_BUILD_TYPE="None", CMAKE_CXX_FLAGS=flags, **definitions
     )

@@ -21,10 +21,10 @@ class Timing(NamedTuple):
 
 def _wait_for_idle_threads() -> None:
     """Thread pools spin for a while after their last task, and would slow the next rival."""
-    for _ in range(200):
+    for _ in range(50):
         before = time.process_time()
-        time.sleep(0.002)
-        if time.process_time() - before < 0.0005:
+        time.sleep(0.011)  # another thread's time is booked only at the scheduler's ticks
+        if time.process_time() - before < 0.001:
             return
 
 

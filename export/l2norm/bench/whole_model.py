@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from l2norm import ort
+from l2norm import ort, trt
 from l2norm.bench.timing import Timing, time_interleaved
 from l2norm.errors import needs_extra
 from l2norm.graph import Report, fuse_model, load_model, our_nodes, unfuse_model
@@ -34,7 +34,7 @@ def compare_model(
     inputs: Path | None = None,
     sizes: Sequence[str] = (),
 ) -> tuple[Report, list[Route]]:
-    """The sites, and each route on ONNX Runtime's CPU provider. The first is the unfused one."""
+    """The sites, and each route on the CPU and, with a GPU, in TensorRT. The first is unfused."""
     fused, plain = load_model(path), load_model(path)
     feeds = model_inputs(plain, inputs, sizes)
     plain_name = "unfused" if our_nodes(plain) else "as given"
@@ -54,6 +54,11 @@ def compare_model(
             )
             runs[name] = functools.partial(session.run, None, feeds)
             outputs[name] = numeric_arrays(runs[name]())
+        if trt.why_unavailable() is None:
+            for name, file in (("TensorRT, unfused", plain_file), ("TensorRT, plugin", fused_file)):
+                runner = trt.runner_for(file.path, feeds)
+                outputs[name] = numeric_arrays([*map(runner.run(feeds).get, file.output_names)])
+                runs[name] = runner.bind(feeds)
         timings = time_interleaved(runs, seconds)
     difference = functools.partial(relative_error, floor=0)
     return report, [

@@ -61,7 +61,8 @@ class Columns {
           offset, count, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
             next_tile != 0 ? pass.template PrefetchInputs<kL2>(offset + row + next_tile)
                            : pass.template PrefetchInputs<kL1>(offset + row + near);
-            if constexpr (!kStreams) Prefetch<kL1>(pass.out, offset + row + near);
+            // For ownership: another thread may have prefetched past the edge of its own tile.
+            if constexpr (!kStreams) Prefetch<kL1, true>(pass.out, offset + row + near);
             const Vector inverse = Lanes<Work>::Load(factors.inverse + row, extent);
             const Vector projection =
                 Pass::kBackward ? Lanes<Work>::Load(factors.projection + row, extent) : inverse;
@@ -92,7 +93,7 @@ class Columns {
   static constexpr int64_t kRun = kRunTerms<Work>;
   static constexpr int64_t kTileBytes = int64_t{256} << 10;
   static constexpr int64_t kNarrowestBytes = 1024;
-  static constexpr int64_t kPrefetchedElements = 2048 / sizeof(Element);
+  static constexpr int64_t kPrefetchedElements = 8192 / sizeof(Element);
 
   // Equal tiles of whole cache lines.
   static int64_t TileWidth(int64_t length, int64_t inner) {

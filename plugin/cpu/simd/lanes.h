@@ -28,10 +28,11 @@ struct Streamed : Whole {};  // whole and aligned, and stored past the cache
 enum Cache : uint8_t { kL2 = 2, kL1 = 3 };
 
 // By address, not by pointer: the target may lie past the tensor's end.
-template <Cache kCache, class T>
+template <Cache kCache, bool kToWrite = false, class T>
 HWY_INLINE void Prefetch(const T* tensor, int64_t at) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(tensor) + at * sizeof(T);
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kCache);  // NOLINT(*-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(address), kToWrite,
+                     kCache);  // NOLINT(*-int-to-ptr)
 }
 
 template <class T>

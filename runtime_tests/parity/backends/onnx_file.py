@@ -61,14 +61,17 @@ class OnnxRuntime(OnnxFile):
         self.name = f"ONNX Runtime, {'kernel' if is_kernel else 'fallback'}"
         self.is_kernel = is_kernel
 
-    def load(self, model, case):
+    def session(self, model):
         import onnxruntime
 
         create = l2norm.ort.session if self.is_kernel else onnxruntime.InferenceSession
+        return create(model, providers=["CPUExecutionProvider"])
+
+    def load(self, model, case):
         fed_type = np.float32 if case.type == "bfloat16" else case.dtype
         if case.type == "bfloat16":
             model = _with_float32_ends(model)
-        session = create(model.SerializeToString(), providers=["CPUExecutionProvider"])
+        session = self.session(model.SerializeToString())
 
         def run(feeds):
             outputs = session.run(None, {name: x.astype(fed_type) for name, x in feeds.items()})
