@@ -1,7 +1,7 @@
 """Times `l2norm.export` beside `torch.onnx.export`, and `l2norm --help`.
 
 Needs sentence-transformers, and downloads MiniLM. Run it from the repository's root:
-python -m benchmarks.export_time [netvlad swinv2 minilm]
+python -m benchmarks.export_time [MODEL ...]
 """
 
 import logging
@@ -16,35 +16,10 @@ from pathlib import Path
 import torch
 
 import l2norm
+from benchmarks.models import MODELS, Example
 from l2norm.bench import machine
 from l2norm.bench.timing import time_interleaved
 from l2norm.cli.output import print_line, print_table
-from l2norm.demo import FEATURE_MAPS, NetVLAD
-
-Example = tuple[torch.nn.Module, tuple[torch.Tensor, ...]]
-
-
-def netvlad() -> Example:
-    return NetVLAD(FEATURE_MAPS[1]).eval(), (torch.randn(FEATURE_MAPS),)
-
-
-def swinv2() -> Example:
-    import transformers
-
-    config = transformers.Swinv2Config(
-        image_size=64, depths=[2, 2], num_heads=[3, 6], window_size=8
-    )
-    return transformers.Swinv2Model(config).eval(), (torch.randn(2, 3, 64, 64),)
-
-
-def minilm() -> Example:
-    from examples.minilm import SENTENCES, Embedder
-
-    model = Embedder()
-    return model, tuple(model.tokenize(SENTENCES).values())
-
-
-MODELS: dict[str, Callable[[], Example]] = {"netvlad": netvlad, "swinv2": swinv2, "minilm": minilm}
 
 
 def compare(example: Example, dynamo: bool) -> tuple[str, str, str]:

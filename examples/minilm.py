@@ -37,12 +37,12 @@ class Embedder(torch.nn.Module):
 
 def export(model: Embedder, path: Path) -> l2norm.Report:
     tokens = model.tokenize(SENTENCES)
-    dynamic = {0: torch.export.Dim("batch"), 1: torch.export.Dim("tokens", max=512)}
+    same = torch.export.Dim.AUTO
     return l2norm.export(
         model,
         tuple(tokens.values()),
         path,
-        dynamic_shapes=dict.fromkeys(tokens, dynamic),
+        dynamic_shapes=({0: "batch", 1: "tokens"}, {0: same, 1: same}),
         output_names=["embedding"],
     )
 

@@ -16,6 +16,8 @@ from l2norm.graph import Report
 
 with needs_extra("cpu"):
     import onnxruntime
+
+    from l2norm.bench.rivals.onnxruntime import session_options
 with needs_extra("torch"):
     import torch
     from torch import nn
@@ -57,10 +59,14 @@ def run(on_step: Callable[[str], object] = lambda step: None) -> tuple[Report, l
         on_step("Exporting NetVLAD")
         torch.onnx.export(model, (features,), stock, verbose=False)
         report = export(model, (features,), fused)
+        routes = {
+            "torch.onnx.export": partial(onnxruntime.InferenceSession, stock),
+            "l2norm.export, without the library": partial(onnxruntime.InferenceSession, fused),
+            "l2norm.export, with the kernel": partial(ort.session, fused),
+        }
         sessions = {
-            "torch.onnx.export": _open(onnxruntime.InferenceSession, stock),
-            "l2norm.export, without the library": _open(onnxruntime.InferenceSession, fused),
-            "l2norm.export, with the kernel": _open(ort.session, fused),
+            route: load(session_options(threads=1), providers=["CPUExecutionProvider"])
+            for route, load in routes.items()
         }
     on_step("Timing")
     feeds = {"features": features.numpy()}
@@ -68,11 +74,3 @@ def run(on_step: Callable[[str], object] = lambda step: None) -> tuple[Report, l
     errors = {route: float(np.abs(call()[0] - expected).max()) for route, call in calls.items()}
     times = time_interleaved(calls)
     return report, [Measurement(route, errors[route], times[route].median) for route in calls]
-
-
-def _open(
-    session_type: Callable[..., "onnxruntime.InferenceSession"], path: Path
-) -> "onnxruntime.InferenceSession":
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    return session_type(str(path), options, providers=["CPUExecutionProvider"])

@@ -114,6 +114,8 @@ def test_doctor_runs_the_kernel_and_has_a_fix_for_all_that_is_missing():
     assert "runs the kernel" in found["ONNX Runtime"]["found"]
     assert "torch 2." in found["PyTorch export"]["found"]
     assert all(bool(entry["fix"]) == (entry["status"] != "ok") for entry in found.values())
+    shown = run("doctor").stdout
+    assert all(entry["fix"] in shown for entry in found.values())
 
 
 def test_doctor_finds_two_onnx_runtimes(monkeypatch):

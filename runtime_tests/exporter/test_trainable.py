@@ -69,6 +69,43 @@ def test_constant_epsilons_are_still_fused(path, dynamo):
     assert len(l2norm.export(model, (X,), path, trainable=True, dynamo=dynamo).sites) == 2
 
 
+def vision_head():
+    """With a frozen BatchNorm and a GroupNorm."""
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Conv1d(3, 4, 1), nn.BatchNorm1d(4), nn.GroupNorm(2, 4), Function(normalize)
+    )
+    model(X * 3 + 1)  # Moves the running statistics.
+    return model.eval()
+
+
+def test_operators_that_do_not_train_are_spelled_out(path, dynamo):
+    l2norm.export(vision_head(), (X,), path, trainable=True, dynamo=dynamo)
+    assert not {node.op_type for node in nodes(path)} & {
+        "BatchNormalization",
+        "InstanceNormalization",
+    }
+    onnx.checker.check_model(path, full_check=True)
+    assert_matches(path, vision_head(), X)
+
+
+@pytest.mark.parametrize("keeps_statistics", [True, False])
+def test_a_batch_norm_in_training_mode_uses_the_batch(keeps_statistics, path, dynamo):
+    layer = nn.BatchNorm1d(3, momentum=0.25, track_running_stats=keeps_statistics)
+    model = nn.Sequential(layer, Function(normalize))
+    # ONNX Runtime would merge new statistics with the equal weights, and then update them in place.
+    model(X + 1)
+    mode = {} if dynamo else {"training": torch.onnx.TrainingMode.TRAINING}
+    l2norm.export(model, (X,), path, trainable=True, dynamo=dynamo, **mode)
+    if keeps_statistics:
+        (node,) = (node for node in nodes(path) if node.op_type == "BatchNormalization")
+        assert onnx.helper.get_node_attr_value(node, "momentum") == 0.75
+        assert node.input[3:] == ["0.running_mean", "0.running_var"]
+        (stored,) = (t for t in onnx.load(path).graph.initializer if t.name == "0.running_mean")
+        np.testing.assert_array_equal(onnx.numpy_helper.to_array(stored), layer.running_mean)
+    assert_matches(path, model, X * 3 + 1)
+
+
 def _norm_without_gradient(x):
     with torch.no_grad():
         length = norm(x)

@@ -1,11 +1,11 @@
 """`l2norm doctor`."""
 
-from dataclasses import asdict, astuple
+from dataclasses import asdict
 
 import typer
 
 from l2norm.cli import options
-from l2norm.cli.output import print_json, print_table, progress
+from l2norm.cli.output import print_json, print_line, print_table, progress
 
 
 def doctor(as_json: options.Json = False) -> None:
@@ -24,5 +24,10 @@ def doctor(as_json: options.Json = False) -> None:
     if as_json:
         print_json({"findings": [asdict(finding) for finding in findings]})
     else:
-        print_table("This machine", ("part", "status", "found", "fix"), map(astuple, findings))
+        rows = [(finding.part, finding.status, finding.found) for finding in findings]
+        print_table("This machine", ("part", "status", "found"), rows)
+        # Outside the table, where a command stays in one piece.
+        for finding in findings:
+            if finding.fix:
+                print_line(f"{finding.part}: {finding.fix}")
     raise typer.Exit(int(any(finding.status == "broken" for finding in findings)))

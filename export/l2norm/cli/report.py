@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from l2norm import spec
 from l2norm.cli.output import print_json, print_line, print_table
 
 if TYPE_CHECKING:
@@ -31,6 +30,4 @@ def _count(sites: list) -> str:
 
 
 def _site_row(site: "Site") -> tuple[object, ...]:
-    epsilons = zip(spec.EPSILONS, site.attributes.epsilons, strict=True)
-    described = " ".join(f"{name}={value:g}" for name, value in epsilons if value) or "none"
-    return site.name, site.module, site.op, list(site.attributes.axes), described, site.dtype
+    return site.name, site.module, site.op, list(site.attributes.axes), site.epsilons, site.dtype

@@ -53,7 +53,9 @@ def export(
     as_inputs = options.pop("keep_initializers_as_inputs", False)
     weights_may_change = trainable or as_inputs or not with_values
     if trainable:
-        options["opset_version"] = training.choose_opset(options.get("opset_version"))
+        options["opset_version"] = training.choose_opset(
+            options.get("opset_version"), dynamo=use_dynamo
+        )
         refuse_cut_gradients(model, args, options.get("kwargs"))
     if weights_may_change and not use_dynamo:
         options.update(torchscript.KEEP_WEIGHTS)
@@ -62,6 +64,8 @@ def export(
         exported = (dynamo if use_dynamo else torchscript).capture(model, args, options)
     except torch.onnx.OnnxExporterError as error:
         raise L2NormError(f"PyTorch cannot export the model: {_first_cause(error)}") from error
+    if trainable:
+        training.note_batch_statistics(exported)
     held = weights.hold(exported, model) if weights_may_change else {}
     report = fuse_model(exported, trainable=weights_may_change)
     widen_vanishing_guards(exported, report)

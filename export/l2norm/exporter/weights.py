@@ -20,7 +20,8 @@ def hold(exported: ir.Model, model: Any) -> Held:
         value = copies[0] if copies else ir.val(names[0], contents.dtype, tensor.shape)
         for copy in copies[1:]:
             copy.replace_all_uses_with(value, replace_graph_outputs=True)
-        held[value] = value.const_value or contents
+        # The model's own, since tracing moves running statistics. Complex ones are stored as real.
+        held[value] = value.const_value if value.const_value and tensor.is_complex() else contents
         value.const_value, value.name = None, names[0]
         graph.inputs.append(value)
     for value in [value for value in graph.initializers.values() if not value.is_graph_output()]:

@@ -11,7 +11,6 @@ from l2norm import reference, spec
 from l2norm.graph import Site, fuse_model
 from l2norm.verify import sites
 from l2norm.verify.results import Check, Verification
-from l2norm.verify.sites import describe
 
 _ALL_DECADES = range(-44, 38)
 _DELETED_BY_PYTORCH = 1.0001e-8
@@ -33,7 +32,7 @@ def compare_sites(model: ir.Model, original: ir.Model, result: Verification) -> 
         if _lost_epsilon(site, other):
             for name, value in zip(spec.EPSILONS, site.attributes.epsilons, strict=True):
                 node_of[id(other)].attributes[name] = ir.AttrFloat32(name, value)
-            lost[describe(site), describe(other)] += 1
+            lost[site.epsilons, other.epsilons] += 1
         else:
             checks.append(_compare(site, other))
 
@@ -65,8 +64,8 @@ def _pair(ours: list[Site], theirs: list[Site]) -> list[tuple[Site, Site]]:
 
 
 def _unlike(these: list[Site], others: list[Site]) -> list[Site]:
-    known = set(map(describe, others))
-    return [site for site in these if describe(site) not in known]
+    known = {site.epsilons for site in others}
+    return [site for site in these if site.epsilons not in known]
 
 
 def _lost_epsilon(ours: Site, theirs: Site) -> bool:
@@ -91,5 +90,5 @@ def _compare(ours: Site, theirs: Site) -> Check:
     """The two formulas, exactly evaluated."""
     x = sites.probe_rows(ours, _ALL_DECADES)
     error = sites.error_on_rows(reference.forward(x, sites.on_last_axis(ours)), x, theirs)
-    detail = f"{describe(ours)}; the original has {describe(theirs)}"
+    detail = f"{ours.epsilons}; the original has {theirs.epsilons}"
     return Check("epsilons", f"site {ours.name}", error, sites.limit(ours), detail)

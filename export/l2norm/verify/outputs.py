@@ -45,16 +45,19 @@ def largest_input(feeds: Feeds) -> float:
 
 @np.errstate(all="ignore")
 def cases(feeds: Feeds) -> dict[str, Feeds]:
-    """The inputs, and each multiple that their types can hold."""
+    """The inputs, and each multiple whose norm their types can hold."""
     found = {GIVEN: feeds}
     floats = {name: array for name, array in feeds.items() if _is_float(array)}
     for factor in _FACTORS if floats else ():
         scaled = {name: _times(array, factor) for name, array in floats.items()}
-        if all(
-            np.isfinite(array).all() and (array.any() or not factor) for array in scaled.values()
-        ):
+        if not factor or all(map(_norm_fits, scaled.values())):
             found[f"{GIVEN} * {factor:g}"] = {**feeds, **scaled}
     return found
+
+
+def _norm_fits(array: np.ndarray) -> bool:
+    norm = float(np.linalg.norm(array.astype(np.float64)))
+    return 0 < norm < float(ml_dtypes.finfo(array.dtype).max)
 
 
 def nudged(feeds: Feeds) -> Feeds:

@@ -32,11 +32,6 @@ def distinct(sites: list[Site]) -> list[Site]:
     return list({(site.dtype, site.attributes.epsilons): site for site in sites}.values())
 
 
-def describe(site: Site) -> str:
-    epsilons = zip(spec.EPSILONS, site.attributes.epsilons, strict=True)
-    return " ".join(f"{name}={value:g}" for name, value in epsilons if value) or "no epsilon"
-
-
 def probe_rows(site: Site, decades: range = _FALLBACK_DECADES) -> np.ndarray:
     """A zero row, and one for each power of ten that the site's type can hold."""
     info = ml_dtypes.finfo(dtype_of(site))
@@ -64,7 +59,7 @@ class Probe:
 
     def check(self, name: str, backend: Backend) -> Check:
         ((y,),) = self._file.run(backend, [{"x": self._x}])[0].values()
-        case = f"zero to large rows, {self._site.dtype}, {describe(self._site)}"
+        case = f"zero to large rows, {self._site.dtype}, {self._site.epsilons}"
         error = error_on_rows(y, self._x, self._site)
         return Check(name, case, error, limit(self._site))
 
