@@ -8,6 +8,8 @@ from l2norm.errors import L2NormError
 
 DOMAIN = "ai.l2norm"
 VERSION = 1
+# What ONNX Runtime writes, in a file that it optimised, for each custom domain that it has loaded.
+_ANY_VERSION = 1000
 
 FORWARD = "L2Normalization"
 GRADIENT = "L2NormalizationGrad"
@@ -49,6 +51,15 @@ class Attributes:
     def epsilons(self) -> tuple[float, float, float]:
         """The three epsilons, in the order of `EPSILONS`."""
         return self.sum_epsilon, self.min_norm, self.norm_epsilon
+
+
+def check_version(version: int) -> None:
+    """Refuse a model that imports a later version of our domain."""
+    if VERSION < version != _ANY_VERSION:
+        raise L2NormError(
+            f"the model uses version {version} of {DOMAIN}, and this release knows "
+            f"version {VERSION}: upgrade l2norm"
+        )
 
 
 def axis_span(axes: Sequence[int], rank: int) -> range:

@@ -18,12 +18,13 @@
 extern "C" {
 #endif
 
-/* No forward call needs more workspace than this, whatever its shape. */
-enum { L2NORM_CUDA_MAX_FORWARD_WORKSPACE = 8 << 20 };
-
 /* Bytes of workspace: 0, so that NULL will do, unless rows are very long or dscale is wanted. */
 size_t l2norm_cuda_forward_workspace(const l2norm_problem* problem);
 size_t l2norm_cuda_backward_workspace(const l2norm_problem* problem, int32_t with_dscale);
+
+/* Enough for every call on a tensor of this type whose extents are at most those of `largest`, for
+ * hosts that plan memory ahead. It is at most 8 MiB without dscale. */
+size_t l2norm_cuda_workspace_bound(const l2norm_problem* largest, int32_t with_dscale);
 
 /* y = x / d * scale. `scale` is NULL when scale_count is 0. */
 const char* l2norm_cuda_forward(const l2norm_problem* problem, const void* x, const void* scale,
@@ -34,7 +35,7 @@ const char* l2norm_cuda_backward(const l2norm_problem* problem, const void* dy, 
                                  const void* scale, void* dx, void* dscale, void* workspace,
                                  void* stream);
 
-/* NULL if the kernels can run on the current device, else why not. Creates the device's context. */
+/* NULL if the kernels can run on the current device, else why not. */
 const char* l2norm_cuda_check_device(void);
 
 #ifdef __cplusplus

@@ -15,7 +15,9 @@ constexpr int kPlainThreads = 256;
 constexpr int64_t kMaxTiles = int64_t{1} << 30;
 constexpr int kScaleThreadsLog2 = 17;  // about as many as a large GPU runs at once
 constexpr int kFoldSize = 512;
-constexpr int64_t kRowWorkspace = L2NORM_CUDA_MAX_FORWARD_WORKSPACE - 4 * kPackBytes;
+constexpr int64_t kBatchWorkspace = 8 << 20;
+constexpr int64_t kBatchPadding = int64_t{3} * kPackBytes;
+constexpr int kOldestCapability = 75;
 
 const char* Describe(cudaError_t error) {
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
@@ -58,8 +60,10 @@ class Job {
     const size_t moments = plan_.splits > 1 ? plan_.splits * sizeof(Moments<T, kBackward>) : 0;
     const size_t factors = plan_.splits > 1 ? sizeof(Factors<T>) : 0;
     const size_t unit_factors = with_dscale ? sizeof(UnitFactors<T>) : 0;
-    const auto tile_bytes = static_cast<int64_t>(moments + factors + unit_factors) * plan_.tile_rows;
-    const int64_t tiles = tile_bytes == 0 ? kMaxTiles : kRowWorkspace / tile_bytes;
+    const auto tile_bytes =
+        static_cast<int64_t>(moments + factors + unit_factors) * plan_.tile_rows;
+    const int64_t tiles =
+        tile_bytes == 0 ? kMaxTiles : (kBatchWorkspace - kBatchPadding) / tile_bytes;
     batch_rows_ = std::min(rows_, tiles * plan_.tile_rows);
     moments_ = Reserve(batch_rows_ * moments);
     factors_ = Reserve(batch_rows_ * factors);
@@ -131,8 +135,8 @@ class Job {
                                 At<Moments<T, kBackward>>(workspace, moments_),
                                 At<Factors<T>>(workspace, factors_)};
     const bool resident = call.vectors && plan_.chunks == 1;
-    const auto kernel = plan_.layout == Layout::kAcross ? TileKernel<true>(resident)
-                                                        : TileKernel<false>(resident);
+    const auto kernel =
+        plan_.layout == Layout::kAcross ? TileKernel<true>(resident) : TileKernel<false>(resident);
     const auto launch = [&](Phase phase) {
       call.phase = phase;
       stream.Launch(kernel, call, dim3(CeilDiv(batch.rows, plan_.tile_rows), plan_.splits),
@@ -190,18 +194,38 @@ auto WithJob(const l2norm_problem& problem, bool with_dscale, const Visit& visit
   }
 }
 
+bool HasWork(const l2norm_problem* problem) {
+  return problem != nullptr && CheckProblem(*problem) == nullptr && ElementCount(*problem) > 0;
+}
+
+size_t WorkspaceBound(const l2norm_problem* largest, bool with_dscale) {
+  if (!HasWork(largest)) return 0;
+  if (!with_dscale) return MaySplit(*largest) ? kBatchWorkspace : 0;
+  const int64_t sums = std::max(int64_t{1} << kScaleThreadsLog2, largest->scale_count);
+  return kBatchWorkspace + (sums + kFoldSize) * sizeof(ScaleSum<double>);
+}
+
+const char* CheckDevice() {
+  int device = 0;
+  int major = 0;
+  int minor = 0;
+  if (const char* error = Describe(cudaGetDevice(&device))) return error;
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+  cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
+  if (10 * major + minor >= kOldestCapability) return nullptr;
+  return "the CUDA kernels need a GPU of compute capability 7.5 or later";
+}
+
 template <bool kBackward>
 size_t WorkspaceSize(const l2norm_problem* problem, bool with_dscale) {
-  if (problem == nullptr || CheckProblem(*problem) != nullptr || ElementCount(*problem) == 0) {
-    return 0;
-  }
+  if (!HasWork(problem)) return 0;
   return WithJob<kBackward>(*problem, with_dscale && problem->scale_count > 0,
                             [](const auto& job) { return job.workspace_size(); });
 }
 
 template <bool kBackward>
-const char* Enqueue(const l2norm_problem& problem, const void* dy, const void* x,
-                    const void* scale, void* out, void* dscale, void* workspace, void* stream) {
+const char* Enqueue(const l2norm_problem& problem, const void* dy, const void* x, const void* scale,
+                    void* out, void* dscale, void* workspace, void* stream) {
   if (problem.scale_count == 0) dscale = nullptr;
   if (ElementCount(problem) == 0) {
     if (dscale == nullptr) return nullptr;
@@ -224,6 +248,10 @@ size_t l2norm_cuda_backward_workspace(const l2norm_problem* problem, int32_t wit
   return l2norm::cuda::WorkspaceSize<true>(problem, with_dscale != 0);
 }
 
+size_t l2norm_cuda_workspace_bound(const l2norm_problem* largest, int32_t with_dscale) {
+  return l2norm::cuda::WorkspaceBound(largest, with_dscale != 0);
+}
+
 const char* l2norm_cuda_forward(const l2norm_problem* problem, const void* x, const void* scale,
                                 void* y, void* workspace, void* stream) {
   if (const char* error = l2norm::CheckForward(problem, x, scale, y)) return error;
@@ -237,8 +265,4 @@ const char* l2norm_cuda_backward(const l2norm_problem* problem, const void* dy, 
   return l2norm::cuda::Enqueue<true>(*problem, dy, x, scale, dx, dscale, workspace, stream);
 }
 
-const char* l2norm_cuda_check_device(void) {
-  cudaFuncAttributes attributes{};
-  const auto* kernel = reinterpret_cast<const void*>(&l2norm::cuda::FoldKernel<float>);
-  return l2norm::cuda::Describe(cudaFuncGetAttributes(&attributes, kernel));
-}
+const char* l2norm_cuda_check_device(void) { return l2norm::cuda::CheckDevice(); }

@@ -58,6 +58,8 @@ constexpr Choice kLaunchTable[] = {
 };
 // clang-format on
 
+int Exp2(unsigned exponent) { return static_cast<int>(1U << exponent); }
+
 }  // namespace
 
 Plan ChoosePlan(const l2norm_problem& problem) {
@@ -82,8 +84,9 @@ Plan ChoosePlan(const l2norm_problem& problem) {
   plan.team_log2 = CeilLog2(choice->threads) - plan.teams_log2;
   const int interleaved = layout == Layout::kContiguous ? 0 : plan.teams_log2;
   plan.lanes_log2 = std::clamp(CeilLog2(kWarp) - interleaved, 0, plan.team_log2);
-  plan.tile_rows = rows_per_team << plan.teams_log2;
-  plan.chunks = CeilDiv(packs, kPacks << plan.team_log2);
+  const int team = Exp2(plan.team_log2);
+  plan.tile_rows = rows_per_team * Exp2(plan.teams_log2);
+  plan.chunks = CeilDiv(packs, kPacks * team);
   const int64_t splits = choice->max_packs == kSplit ? CeilDiv(plan.chunks, kChunksPerSplit) : 1;
   plan.splits = static_cast<int>(std::min<int64_t>(splits, kMaxSplits));
 
@@ -91,11 +94,20 @@ Plan ChoosePlan(const l2norm_problem& problem) {
   const bool whole_packs = layout == Layout::kContiguous && problem.length % pack_size == 0;
   const bool across = layout == Layout::kAcross;
   plan.member_step = whole_packs ? pack_size : 1;
-  plan.element_step = across ? 0 : whole_packs ? 1 : 1 << plan.team_log2;
-  plan.pack_step = (pack_size / rows_per_team) << plan.team_log2;
+  plan.element_step = across ? 0 : whole_packs ? 1 : team;
+  plan.pack_step = pack_size / rows_per_team * team;
   plan.element_stride = across ? 1 : plan.element_step * problem.inner;
   plan.pack_stride = plan.pack_step * problem.inner;
   return plan;
+}
+
+bool MaySplit(l2norm_problem largest) {
+  // Every layout occurs among the first few values of inner.
+  for (largest.inner = std::min<int64_t>(largest.inner, kPackBytes); largest.inner > 0;
+       --largest.inner) {
+    if (ChoosePlan(largest).splits > 1) return true;
+  }
+  return false;
 }
 
 int LaunchTableSize() { return static_cast<int>(std::size(kLaunchTable)); }

@@ -43,6 +43,10 @@ struct Plan {
 };
 
 Plan ChoosePlan(const l2norm_problem& problem);
+
+// Whether any problem whose extents are at most these has its rows split over blocks.
+bool MaySplit(l2norm_problem largest);
+
 int LaunchTableSize();
 
 constexpr int64_t CeilDiv(int64_t value, int64_t divisor) {
@@ -51,7 +55,7 @@ constexpr int64_t CeilDiv(int64_t value, int64_t divisor) {
 
 constexpr int CeilLog2(int64_t value) {
   int log2 = 0;
-  while ((int64_t{1} << log2) < value) ++log2;
+  for (; value > 1; value = CeilDiv(value, 2)) ++log2;
   return log2;
 }
 

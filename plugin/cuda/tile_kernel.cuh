@@ -25,8 +25,8 @@ extern __shared__ Pack<float> shared_memory[];
 
 template <class T, bool kBackward>
 size_t SharedBytes(const Plan& plan) {
-  return plan.tile_rows * (sizeof(Factors<T>) + (sizeof(Moments<T, kBackward>)
-                                                 << (plan.team_log2 - plan.lanes_log2)));
+  return plan.tile_rows * (sizeof(Factors<T>) +
+                           (sizeof(Moments<T, kBackward>) << (plan.team_log2 - plan.lanes_log2)));
 }
 
 // Rows are kept in shared memory by slot, r * teams + team, so that lanes meet distinct banks.

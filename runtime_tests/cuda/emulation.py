@@ -1,36 +1,43 @@
 """Builds the emulated CUDA library, and runs functions in a process that can load it."""
 
+import fcntl
 import functools
 import multiprocessing
 import os
 import shutil
-import subprocess
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-from l2norm.native import cuda
+import pytest
 
-ROOT = Path(__file__).parents[2]
-BUILD = ROOT / "build" / "emulator"
+from l2norm.native import cuda
+from runtime_tests import builds
+
+BUILD = builds.ROOT / "build" / "emulator"
 
 
 def unavailable():
     return None if shutil.which("nvcc") else "nvcc, which has CUDA's headers, is not on PATH"
 
 
-def execute(*command, **options):
-    """Its output. A failure shows that too."""
-    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout + done.stderr
+@contextmanager
+def locked(folder):
+    """Test processes that run side by side share each build."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 @functools.cache
 def _worker():
-    execute("cmake", "-S", Path(__file__).parent / "emulator", "-B", BUILD)
-    execute("cmake", "--build", BUILD)
+    if reason := unavailable():
+        pytest.skip(reason)
+    with locked(BUILD):
+        builds.cmake_build(Path(__file__).parent / "emulator", BUILD)
     environment = {
         "LD_PRELOAD": ":".join((BUILD / "preload.txt").read_text().split()),
         "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",

@@ -18,7 +18,11 @@ def _shapes(pack):
     for packs in _ACROSS:
         yield (3 if packs < 300 else 1), packs, pack * (max(5, 50 // packs) if packs > 3 else 45)
     for packs in _STRIDED:
-        yield (1, packs * pack - 1, 35) if packs > 100 else (max(2, 60 // packs), packs * pack - 1, 19)
+        yield (
+            (1, packs * pack - 1, 35)
+            if packs > 100
+            else (max(2, 60 // packs), packs * pack - 1, 19)
+        )
     # Long rows with few neighbours get larger teams.
     yield 2, 2100, pack
     yield 2, 530 * pack, 3

@@ -3,13 +3,14 @@
 import ctypes
 import dataclasses
 import itertools
+import math
+import mmap
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from l2norm import L2NormError, native, reference, spec
-from l2norm.native import cuda
 from runtime_tests.cuda import emulation
 from runtime_tests.cuda.calls import as_bytes
 from runtime_tests.cuda.shapes import table_cases
@@ -19,7 +20,6 @@ from runtime_tests.parity.cases import SCALES, Case
 from runtime_tests.parity.measure import DIRECTIONS, assert_promise_kept, kernel_promise
 
 every_type = pytest.mark.parametrize("type_name", spec.TYPES)
-needs_emulator = pytest.mark.skipif(bool(emulation.unavailable()), reason="nvcc is not on PATH")
 # One for each layout, with rows in registers and with rows split over blocks.
 LAYOUTS = [(9, 48, 1), (2, 20, 24), (2, 21, 5), (2, 66_000, 1), (1, 2100, 8), (1, 4200, 3)]
 
@@ -48,7 +48,6 @@ def _table_rows(cases):
     return rows, library.emulator_table_size()
 
 
-@needs_emulator
 @every_type
 def test_the_cases_reach_every_row_of_the_launch_table(type_name):
     rows, size = emulation.run(_table_rows, table_cases(type_name))
@@ -61,9 +60,6 @@ def test_every_row_of_the_launch_table(kernels, type_name, direction):
     cases = table_cases(type_name)
     if "gpu" in kernels.markers:
         cases = [dataclasses.replace(case, scale=scale) for case in cases for scale in SCALES]
-        assert_promise_kept(kernels, cases, direction)
-        return
-    # The emulator has time for two kinds of value on each.
     for case, kind in zip(cases, itertools.cycle(list(values.KINDS)[1:])):
         assert_promise_kept(kernels, [case], direction, ["ordinary", kind])
 
@@ -146,6 +142,29 @@ def test_a_row_of_ten_million(kernels):
     assert_promise_kept(kernels, [Case("float32", (10**7,))], "forward", ["ordinary"])
 
 
+def _last_row_of_huge_tensor(shape, row):
+    """Only the last block runs, so only a few pages of the mappings ever exist."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000  # MAP_NORESERVE
+    x, y = (np.ndarray(shape, row.dtype, mmap.mmap(-1, 2 * math.prod(shape), flags)) for _ in "xy")
+    x[-1, :, -1] = row
+    library, problem = emulation.library(), native.describe("float16", shape, spec.Attributes((1,)))
+    library.emulator_reverse(True)
+    library.emulator_limit_blocks(1)
+    error = library.l2norm_cuda_forward(problem, x.ctypes.data, None, y.ctypes.data, None, None)
+    library.emulator_limit_blocks(-1)
+    native.check(error)
+    return y[-1, :, -1].copy()
+
+
+@pytest.mark.parametrize(
+    "shape", [(2**32 + 3, 2, 1), (1, 3, 2**31 + 8), (2, 3, 2**30 + 1)], ids=str
+)
+def test_offsets_past_32_bits(shape):
+    row = np.arange(1, shape[1] + 1, dtype=np.float16)
+    result = emulation.run(_last_row_of_huge_tensor, shape, row)
+    assert reference.forward_error(result, row, spec.Attributes()) <= 1
+
+
 @pytest.mark.parametrize("shape", [(0, 5), (5, 0)], ids=str)
 def test_empty_in_empty_out_and_a_zero_scale_gradient(kernels, shape):
     case = Case("float32", shape, scale="one")
@@ -153,25 +172,33 @@ def test_empty_in_empty_out_and_a_zero_scale_gradient(kernels, shape):
     assert (y.shape, dx.shape, dscale.tolist()) == (shape, shape, [0])
 
 
-def _workspace_sizes(shapes):
-    library = emulation.library()
-    problems = [
-        native.describe(name, shape, spec.Attributes((1,)), 1)
-        for name in spec.TYPES
-        for shape in shapes
-    ]
-    return (
-        [library.l2norm_cuda_forward_workspace(problem) for problem in problems],
-        [library.l2norm_cuda_backward_workspace(problem, True) for problem in problems],
-    )
+def _workspace_sizes(type_name, shapes):
+    """For each shape, without and with dscale: what it needs, and the bound for smaller ones."""
+    library, sizes = emulation.library(), {}
+    for shape in shapes:
+        problem = native.describe(type_name, shape, spec.Attributes((1,)), 1)
+        needed = library.l2norm_cuda_backward_workspace
+        sizes[shape] = np.array(
+            [
+                [
+                    max(library.l2norm_cuda_forward_workspace(problem), needed(problem, False)),
+                    needed(problem, True),
+                ],
+                [library.l2norm_cuda_workspace_bound(problem, flag) for flag in (False, True)],
+            ]
+        )
+    return sizes
 
 
-@needs_emulator
-def test_the_workspace_does_not_grow_with_the_tensor():
-    shapes = list(itertools.product([1, 999, 2**16], [3, 5000, 10**6, 2**27], [1, 7, 2**16]))
-    forward, backward = emulation.run(_workspace_sizes, shapes)
-    assert 0 < max(forward) <= cuda.MAX_FORWARD_WORKSPACE
-    assert max(backward) <= 16 << 20
+@every_type
+def test_the_workspace_is_bounded_whatever_the_shape(type_name):
+    shapes = list(itertools.product([1, 2**16], [3, 1500, 5000, 10**6, 2**27], [1, 7, 2**16]))
+    sizes = emulation.run(_workspace_sizes, type_name, shapes)
+    for small, large in itertools.product(shapes, shapes):
+        if np.less_equal(small, large).all():
+            assert (sizes[small][0] <= sizes[large][1]).all()
+    assert (sizes[max(shapes)][1] <= [8 << 20, 13 << 20]).all()
+    assert sizes[2**16, 5000, 1][1][0] == 0
 
 
 def _call_without_workspace():
@@ -181,7 +208,6 @@ def _call_without_workspace():
     native.check(emulation.library().l2norm_cuda_forward(problem, *pointers))
 
 
-@needs_emulator
 def test_a_missing_workspace_is_an_error():
     with pytest.raises(L2NormError, match="needs a workspace"):
         emulation.run(_call_without_workspace)

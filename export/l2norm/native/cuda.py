@@ -4,12 +4,12 @@ import ctypes
 import functools
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from l2norm.errors import L2NormError
 from l2norm.native import Problem, check, find_library, require_library
 
-MAX_FORWARD_WORKSPACE = 8 << 20
+NO_GPU = "no NVIDIA GPU with a working driver was found"
 REMEDY = (
     "It is built when the CUDA toolkit's nvcc, 12.0 or later, is on PATH: "
     "install the toolkit, then reinstall l2norm with pip."
@@ -32,13 +32,15 @@ def is_built() -> bool:
 def load(path: Path) -> ctypes.CDLL:
     loaded = ctypes.CDLL(str(path))
     problem, error, size = ctypes.POINTER(Problem), ctypes.c_char_p, ctypes.c_size_t
-    for function, arguments, result in (
+    signatures: list[tuple[Any, list[Any], Any]] = [
         (loaded.l2norm_cuda_forward_workspace, [problem], size),
         (loaded.l2norm_cuda_backward_workspace, [problem, ctypes.c_int32], size),
+        (loaded.l2norm_cuda_workspace_bound, [problem, ctypes.c_int32], size),
         (loaded.l2norm_cuda_forward, [problem, *[ctypes.c_void_p] * 5], error),
         (loaded.l2norm_cuda_backward, [problem, *[ctypes.c_void_p] * 7], error),
         (loaded.l2norm_cuda_check_device, [], error),
-    ):
+    ]
+    for function, arguments, result in signatures:
         function.argtypes, function.restype = arguments, result
     return loaded
 
@@ -74,7 +76,7 @@ def _describe_device(driver: ctypes.CDLL, ordinal: int) -> Device:
 def why_unavailable() -> str | None:
     """Why the CUDA kernels cannot run here and what to do about it, or None if they can."""
     if not devices():
-        return "no NVIDIA GPU with a working driver was found"
+        return NO_GPU
     try:
         check(library().l2norm_cuda_check_device())
     except L2NormError as error:

@@ -3,35 +3,71 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from l2norm.errors import needs_extra
+from l2norm.errors import L2NormError, needs_extra
 from l2norm.native import require_library
+from l2norm.native.cuda import REMEDY
+from l2norm.ort.providers import CPU, CPU_LIBRARY, CUDA_LIBRARY, Providers, library_for
+from l2norm.ort.versions import check_operator_version
 
 if TYPE_CHECKING:
     import onnx
     import onnxruntime
 
+__all__ = ["library_path", "register", "session"]
 
-def library_path() -> str:
-    """The custom-op library, for any ONNX Runtime API that loads one."""
-    return str(require_library("l2norm_ort"))
+_REGISTERED = "l2norm.library"  # A configuration entry of the session options.
 
 
-def register(session_options: "onnxruntime.SessionOptions") -> "onnxruntime.SessionOptions":
-    """Make sessions created with these options use the kernels. Returns the same options."""
-    session_options.register_custom_ops_library(library_path())
+def library_path(*, cuda: bool = False) -> str:
+    """The custom-op library, for any ONNX Runtime API that loads one.
+
+    With `cuda`, the one for sessions on the CUDA provider. It holds the CPU kernels too.
+    """
+    return str(require_library(CUDA_LIBRARY, REMEDY) if cuda else require_library(CPU_LIBRARY))
+
+
+def register(
+    session_options: "onnxruntime.SessionOptions", providers: Providers | None = None
+) -> "onnxruntime.SessionOptions":
+    """Make sessions created with these options use the kernels. Returns the same options.
+
+    `providers` are those that the sessions will get; by default, any that this ONNX Runtime has.
+    On an accelerator that we have no kernel for, the file's functions run instead.
+    """
+    with needs_extra("cpu"):
+        import onnxruntime
+
+    wanted = library_for(providers, onnxruntime.get_available_providers())
+    try:
+        registered = session_options.get_session_config_entry(_REGISTERED)
+    except RuntimeError:
+        registered = None
+    if registered is None and wanted is not None:
+        session_options.register_custom_ops_library(library_path(cuda=wanted == CUDA_LIBRARY))
+        session_options.add_session_config_entry(_REGISTERED, wanted)
+    elif wanted not in (registered, CPU_LIBRARY):
+        raise L2NormError(
+            "these session options already hold l2norm's kernels for other execution providers, "
+            "which would take its nodes off the accelerator: use new options"
+        )
     return session_options
 
 
 def session(
     path_or_model: "str | os.PathLike[str] | bytes | onnx.ModelProto",
     sess_options: "onnxruntime.SessionOptions | None" = None,
+    providers: Providers | None = None,
     **kwargs: Any,
 ) -> "onnxruntime.InferenceSession":
     """An `onnxruntime.InferenceSession` that uses the kernels. Other arguments are passed on."""
     with needs_extra("cpu"):
         import onnxruntime
 
-    options = register(sess_options or onnxruntime.SessionOptions())
+    options = sess_options or onnxruntime.SessionOptions()
+    # Newer releases let the options name the providers. With none anywhere, sessions use the CPU.
+    options_name_them = hasattr(options, "has_providers") and options.has_providers()
+    register(options, providers or (None if options_name_them else [CPU]))
     if not isinstance(path_or_model, str | os.PathLike | bytes):
         path_or_model = path_or_model.SerializeToString()
-    return onnxruntime.InferenceSession(path_or_model, options, **kwargs)
+    check_operator_version(path_or_model)
+    return onnxruntime.InferenceSession(path_or_model, options, providers, **kwargs)

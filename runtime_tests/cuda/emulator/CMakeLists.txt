@@ -15,6 +15,13 @@ add_library(emulated SHARED device.cc ${plugin}/cuda/launch.cu ${plugin}/cuda/pl
 set_source_files_properties(${plugin}/cuda/launch.cu PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "-include;${CMAKE_CURRENT_SOURCE_DIR}/device.h")
 
+if(NOT "$ENV{TENSORRT_INCLUDE_DIR}" STREQUAL "")
+  file(GLOB tensorrt_sources ${plugin}/tensorrt/*.cc)
+  add_library(emulated_trt SHARED ${tensorrt_sources} ../../trt/host.cc)
+  target_include_directories(emulated_trt SYSTEM PRIVATE $ENV{TENSORRT_INCLUDE_DIR})
+  target_link_libraries(emulated_trt PRIVATE emulated)
+endif()
+
 execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libasan.so OUTPUT_VARIABLE asan)
 execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libstdc++.so OUTPUT_VARIABLE stdcxx)
 file(WRITE ${CMAKE_BINARY_DIR}/preload.txt "${asan}${stdcxx}")

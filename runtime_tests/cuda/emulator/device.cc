@@ -52,6 +52,7 @@ Fiber* current = nullptr;
 Context scheduler;
 const std::function<void()>* body = nullptr;
 bool reversed = false;
+unsigned max_blocks = UINT32_MAX;
 
 void Require(bool holds, const char* rule) {
   if (holds) return;
@@ -148,7 +149,7 @@ void RunGrid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<voi
   ASAN_POISON_MEMORY_REGION(shared_memory, kSharedLimit);
   ASAN_UNPOISON_MEMORY_REGION(shared_memory, shared_bytes);
   for (unsigned y = 0; y < grid.y; ++y) {
-    for (unsigned x = 0; x < grid.x; ++x) {
+    for (unsigned x = 0; x < std::min(grid.x, max_blocks); ++x) {
       blockIdx = {InTurn(x, grid.x), InTurn(y, grid.y), 0};
       std::memset(static_cast<void*>(shared_memory), 0xff, shared_bytes);
       RunBlock();
@@ -163,15 +164,19 @@ cudaError_t cudaMemsetAsync(void* target, int value, size_t count, cudaStream_t 
   std::memset(target, value, count);
   return cudaSuccess;
 }
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/, const void* /*kernel*/) {
-  return cudaSuccess;
+cudaError_t cudaGetDevice(int* /*device*/) { return cudaErrorNoDevice; }
+cudaError_t cudaDeviceGetAttribute(int* /*value*/, cudaDeviceAttr /*attribute*/, int /*device*/) {
+  return cudaErrorNoDevice;
 }
-const char* cudaGetErrorString(cudaError_t /*error*/) { return "an emulated error"; }
+const char* cudaGetErrorString(cudaError_t /*error*/) { return "the emulator has no device"; }
 
 extern "C" {
 
 // Runs blocks, warps and lanes from last to first.
 void emulator_reverse(bool reverse) { emulator::reversed = reverse; }
+
+// Runs only that many blocks of each row of a grid.
+void emulator_limit_blocks(unsigned count) { emulator::max_blocks = count; }
 
 int emulator_table_size() { return l2norm::cuda::LaunchTableSize(); }
 int emulator_table_row(const l2norm_problem* problem) {

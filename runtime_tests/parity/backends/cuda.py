@@ -1,10 +1,13 @@
-"""The CUDA kernels: emulated on the host, and on a GPU through the C ABI and the PyTorch op."""
+"""The CUDA kernels: emulated on the host, and on a GPU from C, PyTorch and ONNX Runtime."""
 
 from functools import partial
+from importlib.util import find_spec
 
+from l2norm import native, ort
 from l2norm.native import cuda
+from l2norm.ort.providers import CUDA, CUDA_LIBRARY
 from runtime_tests.cuda import calls, emulation
-from runtime_tests.parity.backends import Backend, pytorch
+from runtime_tests.parity.backends import Backend, onnx_file, pytorch
 
 
 def why_no_gpu():
@@ -65,4 +68,28 @@ class TorchCuda(pytorch.Eager):
         return why_no_gpu()
 
 
-BACKENDS = [Emulated(), Cuda(), TorchCuda()]
+class CudaProvider(onnx_file.OnnxRuntime):
+    markers = ("gpu",)
+    case_count = 21
+
+    def __init__(self):
+        self.name = "ONNX Runtime, CUDA provider"
+
+    def unavailable(self):
+        if reason := cuda.why_unavailable():
+            return reason
+        if not native.find_library(CUDA_LIBRARY) or not find_spec("onnxruntime"):
+            return "it needs onnxruntime-gpu and a full installation of l2norm"
+        import onnxruntime
+
+        return None if CUDA in onnxruntime.get_available_providers() else "needs onnxruntime-gpu"
+
+    def session(self, model):
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        return ort.session(model, options, [CUDA])
+
+
+BACKENDS = [Emulated(), Cuda(), TorchCuda(), CudaProvider()]

@@ -1,0 +1,40 @@
+"""Which of our libraries suits a session's execution providers.
+
+ONNX Runtime gives a node to any provider that has a kernel for it before it considers the node's
+function. So CPU kernels in a GPU session would copy every site's tensor to the host and back. With
+no library, the function's standard ops stay on the GPU.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from l2norm.native import cuda, find_library
+
+Providers = Sequence[str | tuple[str, dict[Any, Any]]]
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+CPU_LIBRARY, CUDA_LIBRARY = "l2norm_ort", "l2norm_ort_cuda"
+
+_IN_HOST_MEMORY = {
+    f"{name}ExecutionProvider" for name in ("CPU", "ACL", "Azure", "Dnnl", "Xnnpack")
+}
+# CPU and CUDA builds of ONNX Runtime include these, so their presence says nothing of the user.
+_BUNDLED = {"CoreMLExecutionProvider", "TensorrtExecutionProvider"}
+
+
+def library_for(providers: Providers | None, available: Sequence[str]) -> str | None:
+    """`providers` is None if the session may use any that is available."""
+    if providers is None:
+        providers = [name for name in available if name not in _BUNDLED]
+    for provider in providers:
+        name = provider if isinstance(provider, str) else provider[0]
+        if name == CPU:
+            break
+        if name in _IN_HOST_MEMORY or name not in available:
+            continue
+        if name != CUDA:
+            return None
+        if cuda.devices():
+            is_usable = find_library(CUDA_LIBRARY) and not cuda.why_unavailable()
+            return CUDA_LIBRARY if is_usable else None
+    return CPU_LIBRARY

@@ -1,0 +1,30 @@
+"""ONNX Runtime gives our kernels the nodes of any version of our domain, so we look first."""
+
+import mmap
+import os
+from pathlib import Path
+
+from l2norm import spec
+
+# An OperatorSetIdProto of our domain, up to its version. Searching for it parses no weights.
+_IMPORT = bytes([0x0A, len(spec.DOMAIN), *spec.DOMAIN.encode(), 0x10])
+
+
+def _check_bytes(model: bytes | mmap.mmap) -> None:
+    # Imports follow the graph, so they are near the end.
+    if (start := model.rfind(_IMPORT)) >= 0:
+        end = start + len(_IMPORT)
+        low, high = model[end : end + 2].ljust(2, b"\0")
+        spec.check_version(low if low < 0x80 else low - 0x80 + (high << 7))
+
+
+def check_operator_version(model: str | os.PathLike[str] | bytes) -> None:
+    """A file that is missing or empty is left for ONNX Runtime to report."""
+    if isinstance(model, bytes):
+        _check_bytes(model)
+    elif Path(model).is_file() and Path(model).stat().st_size:
+        with (
+            Path(model).open("rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
+        ):
+            _check_bytes(mapped)

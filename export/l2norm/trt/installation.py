@@ -1,0 +1,64 @@
+"""Which TensorRT this process uses, and which of our parts are there for it."""
+
+import ctypes
+import functools
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from l2norm.errors import needs_extra
+from l2norm.native import cuda, find_library, require_library
+
+LIBRARY_REMEDY = (
+    "It is built with nvcc and TensorRT's headers: "
+    "pip install . -C cmake.define.TENSORRT_INCLUDE_DIR=FOLDER"
+)
+
+_MODULES = ("tensorrt", "tensorrt_rtx", "tensorrt_lean")
+
+
+def _module_name() -> str | None:
+    """The one that the program has imported, or else the first that is installed."""
+    imported = [name for name in _MODULES if name in sys.modules]
+    return next(iter(imported), None) or next(filter(find_spec, _MODULES), None)
+
+
+@functools.cache
+def tensorrt() -> Any:
+    """The TensorRT module. A process uses one, since each has its own plugin registry."""
+    with needs_extra("tensorrt"):
+        module = import_module(_module_name() or _MODULES[0])
+    if module.__name__ == "tensorrt_rtx" and sys.platform == "linux":
+        # Without it the parser aborts the process: see plugin/tensorrt/CMakeLists.txt.
+        ctypes.CDLL(str(require_library("l2norm_rtx_alias", "Reinstall without L2NORM_CUDA=OFF.")))
+    return module
+
+
+def installed() -> str | None:
+    """The module's name and version, such as "tensorrt_rtx 1.7.1.116"."""
+    name = _module_name()
+    return name and f"{name} {import_module(name).__version__}"
+
+
+def has_library() -> bool:
+    """Whether this installation has the C++ plugin."""
+    return find_library("l2norm_trt") is not None
+
+
+def library_path() -> str:
+    """The C++ plugin, for `trtexec --dynamicPlugins` and `IPluginRegistry::loadLibrary`."""
+    return str(require_library("l2norm_trt", LIBRARY_REMEDY))
+
+
+def library_fits() -> bool:
+    """Whether the C++ plugin is there, and was built for this major version of TensorRT."""
+    major = int(tensorrt().__version__.partition(".")[0])
+    return has_library() and ctypes.CDLL(library_path()).l2norm_trt_major_version() == major
+
+
+def why_unavailable() -> str | None:
+    """Why engines cannot be built and run here, or None if they can."""
+    if _module_name() in (None, "tensorrt_lean"):
+        return "TensorRT is not installed"
+    return cuda.why_unavailable()

@@ -1,0 +1,153 @@
+"""The plugin in Python, over the CUDA C ABI, for those who have TensorRT but not its headers."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from l2norm import native, spec
+from l2norm.errors import L2NormError
+from l2norm.native import cuda
+from l2norm.trt.fields import fields_to_store, read_fields
+from l2norm.trt.installation import tensorrt
+from l2norm.trt.log import logger
+
+trt = tensorrt()
+
+_TYPES = {trt.float32: "float32", trt.float16: "float16", trt.bfloat16: "bfloat16"}
+_INTERFACES = trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime
+
+
+@contextmanager
+def _logged(op: str, layer: str) -> Iterator[None]:
+    """TensorRT's bindings turn the exception itself into a failed call."""
+    try:
+        yield
+    except L2NormError as error:
+        message = f"{op} layer {layer!r}: {error}"
+        logger().log(trt.ILogger.ERROR, message)
+        raise L2NormError(message) from None
+
+
+class Plugin(*_INTERFACES):  # type: ignore[misc]
+    """One layer of a network. It keeps no state between calls but its attributes."""
+
+    def __init__(self, op: str, layer: str, attributes: spec.Attributes) -> None:
+        for interface in _INTERFACES:
+            interface.__init__(self)
+        self.op, self.layer, self.attributes = op, layer, attributes
+        self.input_names, self.output_names = spec.SIGNATURES[op]
+        self.plugin_name, self.plugin_namespace = op, spec.DOMAIN
+        self.plugin_version = str(spec.VERSION)
+        self.num_outputs = len(self.output_names)
+        # TensorRT keeps pointers into the collection, and into the arrays of its fields.
+        self.fields = fields_to_store(attributes)
+        self.collection = trt.PluginFieldCollection(self.fields)
+
+    def get_capability_interface(self, capability: Any) -> "Plugin":
+        return self
+
+    def clone(self) -> "Plugin":
+        return Plugin(self.op, self.layer, self.attributes)
+
+    def attach_to_context(self, context: Any) -> "Plugin":
+        return self.clone()
+
+    def get_fields_to_serialize(self) -> Any:
+        return self.collection
+
+    def get_output_data_types(self, types: Sequence[Any]) -> list[Any]:
+        with _logged(self.op, self.layer):
+            if set(self._named(types).values()) != {types[0]} or types[0] not in _TYPES:
+                raise L2NormError("the inputs must all be float32, all float16 or all bfloat16")
+        return [types[0]] * len(self.output_names)
+
+    def get_output_shapes(
+        self, shapes: Sequence[Any], shape_inputs: Any, builder: Any
+    ) -> list[Any]:
+        with _logged(self.op, self.layer):
+            named = self._named(shapes)
+        return [trt.DimsExprs(named["S" if name == "dS" else "X"]) for name in self.output_names]
+
+    def supports_format_combination(self, position: int, tensors: Any, input_count: int) -> bool:
+        tensor, first = tensors[position].desc, tensors[0].desc
+        is_linear = tensor.format == trt.TensorFormat.LINEAR
+        return is_linear and tensor.type == first.type and tensor.type in _TYPES
+
+    def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """Refuses at build time what is already known to be wrong."""
+        with _logged(self.op, self.layer):
+            if all(size >= 0 for tensor in inputs for size in tensor.desc.dims):
+                self._describe_call([tensor.desc for tensor in inputs])
+            else:
+                self._largest(inputs)
+
+    def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
+        with _logged(self.op, self.layer):
+            largest, with_dscale = self._largest(inputs), "dS" in self.output_names
+        if with_dscale and math.prod(inputs[-1].max) > 1:
+            largest.scale_count = largest.length
+        return cuda.library().l2norm_cuda_workspace_bound(largest, with_dscale)
+
+    def set_tactic(self, tactic: int) -> None:
+        """There is one."""
+
+    def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """`enqueue` reads the shapes of each call."""
+
+    def enqueue(
+        self,
+        tensors: Sequence[Any],
+        output_tensors: Sequence[Any],
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        workspace: int,
+        stream: int,
+    ) -> None:
+        with _logged(self.op, self.layer):
+            problem, kernels = self._describe_call(tensors), cuda.library()
+            at = dict(zip(self.input_names + self.output_names, [*inputs, *outputs], strict=True))
+            if "dY" in at:
+                launch, names = kernels.l2norm_cuda_backward, ["dY", "X", "S", "dX", "dS"]
+            else:
+                launch, names = kernels.l2norm_cuda_forward, ["X", "S", "Y"]
+            native.check(launch(problem, *map(at.get, names), workspace, stream))
+
+    def _named(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        if len(inputs) != len(self.input_names):
+            raise L2NormError("it has the wrong number of inputs")
+        return dict(zip(self.input_names, inputs, strict=True))
+
+    def _largest(self, inputs: Sequence[Any]) -> native.Problem:
+        x = self._named(inputs)["X"]
+        return native.describe(_TYPES[x.desc.type], tuple(x.max), self.attributes)
+
+    def _describe_call(self, inputs: Sequence[Any]) -> native.Problem:
+        shapes = self._named([tuple(tensor.dims) for tensor in inputs])
+        if shapes.get("dY", shapes["X"]) != shapes["X"]:
+            raise L2NormError("dY and X must have the same shape")
+        problem = native.describe(_TYPES[inputs[0].type], shapes["X"], self.attributes)
+        if "S" in shapes:
+            problem.scale_count = math.prod(shapes["S"])
+            if problem.scale_count not in (1, problem.length):
+                raise L2NormError(
+                    "the scale must hold one value, or one per position along the normalised axes"
+                )
+        return problem
+
+
+class Creator(trt.IPluginCreatorV3One):  # type: ignore[name-defined]
+    def __init__(self, op: str) -> None:
+        trt.IPluginCreatorV3One.__init__(self)
+        self.name, self.plugin_namespace, self.plugin_version = op, spec.DOMAIN, str(spec.VERSION)
+        _, *self.declared = fields_to_store(spec.Attributes())
+        self.field_names = self.collection = trt.PluginFieldCollection(self.declared)
+
+    def create_plugin(self, name: str, fields: Any, phase: Any) -> Plugin | None:
+        with suppress(L2NormError), _logged(self.name, name):
+            return Plugin(self.name, name, read_fields(fields or ()))
+        return None
+
+
+# The registry does not keep its creators alive.
+CREATORS = [Creator(op) for op in spec.SIGNATURES]

@@ -1,0 +1,59 @@
+// The library for ONNX Runtime's CUDA provider. It holds the CPU kernels too, since a domain can be
+// registered only once, and a session may place a node on either provider.
+#include "capi/l2norm_cuda.h"
+#include "onnxruntime/registration.h"
+#include "onnxruntime/status.h"
+
+namespace l2norm::ort {
+namespace {
+
+// From the provider's arena, which hands a freed block to another stream only once this one is
+// done with it. So it can go back as soon as the kernels are enqueued.
+class Scratch {
+ public:
+  Scratch(const OrtApi& api, const OrtKernelContext* context, size_t bytes)
+      : allocator_(nullptr, api.ReleaseAllocator) {
+    if (bytes == 0) return;
+    const OrtValue* input = nullptr;
+    Check(api, api.KernelContext_GetInput(context, 0, &input));
+    const OrtMemoryInfo* memory = nullptr;
+    Check(api, api.GetTensorMemoryInfo(input, &memory));
+    OrtAllocator* allocator = nullptr;
+    Check(api, api.KernelContext_GetAllocator(context, memory, &allocator));
+    allocator_.reset(allocator);
+    Check(api, api.KernelContext_GetScratchBuffer(context, memory, bytes, &data_));
+  }
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch() {
+    if (data_ != nullptr) allocator_->Free(allocator_.get(), data_);
+  }
+
+  void* data() const { return data_; }
+
+ private:
+  Owned<OrtAllocator> allocator_;
+  void* data_ = nullptr;
+};
+
+const char* Run(const OrtApi& api, const OrtKernelContext* context, const Operands& operands) {
+  const auto& [problem, is_gradient, dy, x, scale, out, dscale] = operands;
+  void* stream = nullptr;
+  Check(api, api.KernelContext_GetGPUComputeStream(context, &stream));
+  if (!is_gradient) {
+    const Scratch scratch(api, context, l2norm_cuda_forward_workspace(&problem));
+    return l2norm_cuda_forward(&problem, x, scale, out, scratch.data(), stream);
+  }
+  const Scratch scratch(api, context, l2norm_cuda_backward_workspace(&problem, dscale != nullptr));
+  return l2norm_cuda_backward(&problem, dy, x, scale, out, dscale, scratch.data(), stream);
+}
+
+constexpr Device kCudaDevice{"CUDAExecutionProvider", Run};
+
+}  // namespace
+}  // namespace l2norm::ort
+
+extern "C" OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const OrtApiBase* api_base) {
+  using namespace l2norm::ort;
+  return Register(options, api_base, {&kCpuDevice, &kCudaDevice});
+}

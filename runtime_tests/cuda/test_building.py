@@ -1,0 +1,47 @@
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+from l2norm import native, spec
+from l2norm.native import cuda
+from runtime_tests import builds
+from runtime_tests.cuda import building
+
+
+def test_the_library_builds_alone_with_no_warning_and_exports_only_its_abi():
+    library = building.built() / "libl2norm_cuda.so"
+    exported = builds.run(
+        "nm", "--dynamic", "--defined-only", "--format=just-symbols", library
+    ).split()
+    assert len(exported) == 6
+    assert all(name.startswith("l2norm_cuda_") for name in exported)
+    assert "libcuda" not in builds.run("ldd", library)
+
+
+def test_a_launch_without_a_gpu_is_an_error_and_no_crash():
+    if cuda.devices():
+        pytest.skip("this machine has a GPU")
+    library = cuda.load(building.built() / "libl2norm_cuda.so")
+    x = np.ones((2, 4), np.float32)
+    problem = native.describe("float32", x.shape, spec.Attributes())
+    error = library.l2norm_cuda_forward(problem, x.ctypes.data, None, x.ctypes.data, None, None)
+    assert b"CUDA" in error
+    assert library.l2norm_cuda_check_device() == error
+    assert "no NVIDIA GPU" in cuda.why_unavailable()
+
+
+def configure_with_broken_nvcc(folder, choice):
+    options = {"L2NORM_CUDA": choice, "L2NORM_ONNXRUNTIME": "OFF", "TENSORRT_INCLUDE_DIR": ""}
+    command = builds.configure_command(builds.ROOT, folder, **options)
+    return builds.run(*command, env=os.environ | {"CUDACXX": shutil.which("false")})
+
+
+def test_a_broken_nvcc_leaves_the_kernels_out(tmp_path):
+    assert "Leaving out the CUDA kernels" in configure_with_broken_nvcc(tmp_path, "AUTO")
+
+
+def test_a_broken_nvcc_is_an_error_if_the_kernels_were_asked_for(tmp_path):
+    with pytest.raises(AssertionError, match="cannot build its CUDA kernels"):
+        configure_with_broken_nvcc(tmp_path, "ON")

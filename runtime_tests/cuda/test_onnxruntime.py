@@ -1,0 +1,80 @@
+"""Registering our library must never pull a node off an accelerator."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from l2norm import L2NormError, native, ort, spec
+from l2norm.bench.models import operator_model
+from l2norm.native import cuda
+from l2norm.ort import providers
+from l2norm.ort.providers import CPU, CPU_LIBRARY, CUDA, CUDA_LIBRARY
+from runtime_tests import builds
+
+TENSORRT, DML, COREML, AZURE = (
+    f"{name}ExecutionProvider" for name in ("Tensorrt", "Dml", "CoreML", "Azure")
+)
+GPU_WHEEL = [TENSORRT, CUDA, CPU]
+MODEL = operator_model(spec.FORWARD, "float32", (1, 2), spec.Attributes())
+# The function overflows on this row, so only a kernel gets it right.
+HUGE = {"X": np.array([[3e30, 4e30]], np.float32)}
+
+
+def pretend(monkeypatch, gpu=True, built=True, obstacle=None):
+    monkeypatch.setattr(cuda, "devices", lambda: [cuda.Device("a GPU", (9, 0))] * gpu)
+    monkeypatch.setattr(cuda, "why_unavailable", lambda: obstacle)
+    monkeypatch.setattr(providers, "find_library", lambda name: built)
+
+
+@pytest.mark.parametrize(
+    ("asked", "available", "machine", "library"),
+    [
+        (None, [AZURE, CPU], {}, CPU_LIBRARY),
+        (None, [COREML, AZURE, CPU], {}, CPU_LIBRARY),
+        (None, GPU_WHEEL, {}, CUDA_LIBRARY),
+        (None, GPU_WHEEL, {"gpu": False}, CPU_LIBRARY),
+        (None, [DML, CPU], {}, None),
+        ([CPU, CUDA], GPU_WHEEL, {}, CPU_LIBRARY),
+        ([(CUDA, {"device_id": 1}), CPU], GPU_WHEEL, {}, CUDA_LIBRARY),
+        ([CUDA, CPU], [AZURE, CPU], {}, CPU_LIBRARY),
+        ([CUDA, CPU], GPU_WHEEL, {"built": False}, None),
+        ([CUDA, CPU], GPU_WHEEL, {"obstacle": "the driver is too old"}, None),
+        ([TENSORRT, CUDA], GPU_WHEEL, {}, None),
+        ([COREML, CPU], [COREML, CPU], {}, None),
+    ],
+)
+def test_the_library_suits_the_providers(monkeypatch, asked, available, machine, library):
+    pretend(monkeypatch, **machine)
+    assert providers.library_for(asked, available) == library
+
+
+def test_the_same_options_serve_several_sessions():
+    options = ort.register(ort.register(onnxruntime.SessionOptions()))
+    for _ in range(2):
+        np.testing.assert_allclose(
+            ort.session(MODEL, options).run(None, HUGE), [[[0.6, 0.8]]], 1e-6
+        )
+
+
+def test_options_with_cpu_kernels_are_refused_for_a_gpu_session(monkeypatch):
+    options = ort.register(onnxruntime.SessionOptions(), [CPU])
+    pretend(monkeypatch)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: GPU_WHEEL)
+    with pytest.raises(L2NormError, match="use new options"):
+        ort.session(MODEL, options, [CUDA])
+
+
+def test_a_cpu_session_never_asks_for_cuda(monkeypatch):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: GPU_WHEEL)
+    monkeypatch.setattr(cuda, "devices", lambda: pytest.fail("the driver was loaded"))
+    options = ort.session(MODEL).get_session_options()
+    assert options.get_session_config_entry("l2norm.library") == CPU_LIBRARY
+    assert "cuda" not in builds.run("nm", "--dynamic", ort.library_path()).lower()
+
+
+@pytest.mark.skipif(not native.find_library(CUDA_LIBRARY), reason="built without nvcc")
+def test_the_cuda_library_also_serves_the_cpu_provider():
+    options = onnxruntime.SessionOptions()
+    options.register_custom_ops_library(ort.library_path(cuda=True))
+    session = onnxruntime.InferenceSession(MODEL.SerializeToString(), options, [CPU])
+    np.testing.assert_allclose(session.run(None, HUGE), [[[0.6, 0.8]]], 1e-6)

@@ -1,0 +1,183 @@
+"""TensorRT-RTX parses files and builds engines with no GPU. None is run here."""
+
+import signal
+import struct
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import l2norm
+from l2norm import L2NormError, spec, trt
+from l2norm.bench.models import operator_model
+from l2norm.native import cuda
+from l2norm.trt import building, registration
+from l2norm.trt.profiles import Example, Profile, parse_shapes
+from runtime_tests import builds
+from runtime_tests.cli import running as cli
+from runtime_tests.cli.conftest import in_an_empty_folder  # noqa: F401
+from runtime_tests.exporter.test_models import SITES, clip
+
+pytestmark = pytest.mark.skipif(not cuda.is_built(), reason="built without nvcc")
+STATIC = Profile({}, {}, {})
+
+
+def save(op=spec.FORWARD, type_name="float32", shape=(2, 8), scale_shape=None, **attributes):
+    model = operator_model(op, type_name, shape, spec.Attributes(**attributes), scale_shape)
+    onnx.save(model, "site.onnx")
+    return "site.onnx"
+
+
+def files():
+    return sorted(map(str, Path().iterdir()))
+
+
+class Normalize(torch.nn.Module):
+    def __init__(self, dim):
+        super().__init__()
+        self.dim = dim
+
+    def forward(self, x):
+        return torch.nn.functional.normalize(x, dim=self.dim)
+
+
+@pytest.mark.parametrize("type_name", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("dim", [-1, 1])
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_an_exported_site_is_one_plugin_layer_and_nothing_else(type_name, dim, dynamic):
+    x = torch.ones(2, 16, 5, 7, dtype=getattr(torch, type_name))
+    dimensions = {"x": {0: "batch", 3: "width"}} if dynamic else None
+    l2norm.export(Normalize(dim).eval(), (x,), "site.onnx", dynamic_shapes=dimensions)
+    shapes = [(1, 16, 5, 1), x.shape, (8, 16, 5, 64)] if dynamic else [x.shape] * 3
+    built = building.build("site.onnx", Profile(*({"x": shape} for shape in shapes)))
+    assert (built.sites, built.plugin_layers, built.layers) == (1, 1, 1)
+    assert struct.pack("d", np.float32(1e-12)) in built.engine
+
+
+@pytest.mark.parametrize(
+    ("op", "scale_shape"),
+    [
+        (spec.SCALED_FORWARD, ()),
+        (spec.SCALED_FORWARD, (8, 1)),
+        (spec.GRADIENT, None),
+        (spec.SCALED_GRADIENT, (8,)),
+    ],
+)
+def test_the_other_operators_build_as_plugins(op, scale_shape):
+    built = building.build(save(op, "float16", (2, 8, 3), scale_shape, axes=(1,)), STATIC)
+    assert (built.plugin_layers, built.layers) == (1, 1)
+
+
+# What a user of TensorRT alone does, but for the library that stops RTX's parser from aborting.
+WITHOUT_PLUGIN = """
+from l2norm.trt.installation import tensorrt
+trt = tensorrt()
+builder = trt.Builder(logger := trt.Logger(trt.Logger.ERROR))
+parser = trt.OnnxParser(network := builder.create_network(), logger)
+assert parser.parse_from_file("clip.onnx")
+assert builder.build_serialized_network(network, builder.create_builder_config())
+print(sum(layer.type == trt.LayerType.PLUGIN_V3 for layer in network))
+"""
+
+
+def test_a_whole_model_builds_with_the_plugin_and_without():
+    l2norm.export(*clip(), "clip.onnx", external_data=True)
+    report = cli.run_json("engine", "clip.onnx", "-o", "clip.engine")
+    assert report["plugin_layers"] == report["sites"] == SITES[clip]
+    assert report["bytes"] == Path("clip.engine").stat().st_size
+    assert builds.run(sys.executable, "-c", WITHOUT_PLUGIN).split() == ["0"]
+
+
+def test_no_plugin_builds_the_function_although_the_plugin_is_registered(monkeypatch):
+    trt.register()
+    built = building.build(save(spec.SCALED_FORWARD, scale_shape=(8,)), STATIC, plugin=False)
+    assert (built.sites, built.plugin_layers) == (1, 0)
+    monkeypatch.setattr("l2norm.trt.running.register", pytest.fail)
+    monkeypatch.setattr(cuda, "devices", list)
+    with pytest.raises(L2NormError, match="no NVIDIA GPU"):
+        trt.load_engine(built.engine)
+
+
+def test_a_node_that_omits_every_attribute_is_still_a_plugin():
+    model = onnx.load(save())
+    del model.graph.node[0].attribute[:]
+    onnx.save(model, "bare.onnx")
+    assert building.build("bare.onnx", STATIC).plugin_layers == 1
+
+
+def test_loading_without_the_plugin_says_what_to_load():
+    Path("site.engine").write_bytes(trt.build_engine(save()))
+    code = (
+        "import l2norm.native, l2norm.trt\n"
+        "l2norm.trt.installation.tensorrt()\n"
+        "l2norm.native.find_library = l2norm.trt.installation.find_library = lambda name: None\n"
+        "l2norm.trt.load_engine('site.engine')"
+    )
+    with pytest.raises(AssertionError, match=r"libl2norm_trt or the Python plugin.*nvcc"):
+        builds.run(sys.executable, "-c", code)
+
+
+def test_errors_name_the_layer_and_leave_the_old_engine():
+    Path("old.engine").write_text("old")
+    message = cli.error_of("engine", save(axes=(5,)), "-o", "old.engine")
+    assert "L2Normalization layer 'site': axes [5] are out of range" in message
+    assert Path("old.engine").read_text() == "old"
+    assert files() == ["old.engine", "site.onnx"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ([], "--optShapes=X:1x8"),
+        (["--optShapes=Z:2x8"], "'Z' is none of the model's inputs ['X']"),
+        (["--optShapes=X:2x9"], "fit its shape [-1, 8]"),
+        (["--optShapes=X:2"], "fit its shape [-1, 8]"),
+        (["--optShapes=X:4x8", "--maxShapes=X:2x8"], "must be in that order"),
+        (["--optShapes=X:2,8"], "not of the form"),
+        (["--optShapes=X:2x8", "--embed-plugin", "--no-plugin"], "embedding needs the C++ plugin"),
+        (["-o", "site.onnx"], "a folder, a device or the model"),
+        (["-o", "absent/x.engine"], "cannot write"),
+    ],
+)
+def test_bad_flags_get_one_line(flags, cause):
+    assert cause in cli.error_of("engine", save(shape=("batch", 8)), "-o", "x.engine", *flags)
+
+
+def test_a_file_that_is_no_model_gets_one_line():
+    Path("lfs.onnx").write_text("version https://git-lfs.github.com/spec/v1")
+    assert "Git LFS" in cli.error_of("engine", "lfs.onnx", "-o", "x.engine")
+
+
+def test_shapes_are_spelled_as_for_trtexec():
+    text = "a:1x2,'b:0,c':3,d:0:4x5,e:scalar"
+    assert parse_shapes(text) == {"a": (1, 2), "b:0,c": (3,), "d:0": (4, 5), "e": ()}
+    flags = "--minShapes=*:1x8", "--shapes=X:4x8", "--maxShapes=X:9x8", "--saveEngine=x.engine"
+    assert "Plugin layers: 1" in cli.run("engine", save(shape=("batch", 8)), *flags).stdout
+
+
+def test_an_input_that_holds_a_shape_takes_its_values():
+    signature = "(float[n] x, int64[2] to) => (float[a, b] y)"
+    path = cli.write_fused("shape.onnx", "r = Reshape(x, to)" + cli.chain("r", "y"), signature)
+    feeds = {"x": np.ones(6, np.float32), "to": np.array([2, 3])}
+    for profile in (Profile({}, {"x": (6,), "to": (2, 3)}, {}), Example(feeds)):
+        assert building.build(path, profile).plugin_layers == 1
+
+
+def test_ctrl_c_stops_the_build_and_writes_nothing(monkeypatch):
+    def register_and_interrupt():
+        registration.register()
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(building, "register", register_and_interrupt)
+    cli.run("engine", save(), "-o", "x.engine", status=130)
+    assert files() == ["site.onnx"]
+
+
+def test_progress_is_reported_to_the_end():
+    calls = []
+    building.build(save(), STATIC, on_progress=lambda *call: calls.append(call) or True)
+    (phase, done, total), last = calls[0], calls[-1]
+    assert (done, last) == (0, (phase, total, total))
