@@ -32,7 +32,7 @@ def ours(x, dim, scale=None):
 @pytest.mark.parametrize("epsilons", EPSILONS, ids=str)
 def test_gradcheck_and_gradgradcheck(epsilons, scale_shape):
     def call(x, scale=None):
-        return ops.normalize(x, scale, [1], *epsilons)
+        return ops.normalize(x, scale, ((1,), *epsilons))
 
     inputs = leaves((2, 3, 2), *([] if scale_shape is None else [scale_shape]))
     assert set((inputs[0].norm(dim=1) < 1.5).flatten().tolist()) == {True, False}

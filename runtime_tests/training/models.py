@@ -1,5 +1,9 @@
 """Small networks that normalise in several spellings, and data that they can learn."""
 
+from collections import Counter
+
+import numpy as np
+import onnx
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -13,7 +17,7 @@ class SharedInput(nn.Module):
     """Two sites on one X, with other axes and epsilons that are large enough to matter."""
 
     example = (3, 4)
-    gradient_nodes = 2
+    sites, scaled_sites = 2, 0
 
     def __init__(self):
         super().__init__()
@@ -30,7 +34,7 @@ class Perceptron(nn.Module):
     """A cosine classifier: a normalised weight, a learned scale and two equal constant ones."""
 
     example = (12,)
-    gradient_nodes = 3
+    sites, scaled_sites = 3, 3
 
     def __init__(self):
         super().__init__()
@@ -51,7 +55,7 @@ class Convolutional(nn.Module):
     """SSD's L2Norm over the channels of a feature map."""
 
     example = (2, 9, 9)
-    gradient_nodes = 1
+    sites, scaled_sites = 1, 1
 
     def __init__(self):
         super().__init__()
@@ -76,7 +80,7 @@ class Encoder(nn.Module):
 
     example = (5,)
     vocabulary = 11
-    gradient_nodes = 1
+    sites, scaled_sites = 1, 1
 
     def __init__(self, dropout=0.0):
         super().__init__()
@@ -104,10 +108,9 @@ def batches(network, count, first=0):
         generator.manual_seed(step + 2)
         labels = torch.randint(CLASSES, (6 + step % 3,), generator=generator)
         x = patterns[labels] + 0.7 * torch.randn(len(labels), *network.example, generator=generator)
-        yield (
-            (3 * x + 5).clamp(0, Encoder.vocabulary - 1).long() if network is Encoder else x,
-            labels,
-        )
+        if network is Encoder:
+            x = (2 * labels.unsqueeze(1) + 2 * x.abs()).clamp(max=Encoder.vocabulary - 1).long()
+        yield x, labels
 
 
 def gradients_of(model, loss):
@@ -124,3 +127,30 @@ def train_twin(model, optimizer, data):
         optimizer.step()
         losses.append(loss.item())
     return losses
+
+
+def assert_pytorchs_gradients(trainer, batch, model, loss):
+    expected, actual = gradients_of(model, loss), trainer.gradients(*batch)
+    assert actual.keys() == expected.keys()
+    for name, gradient in expected.items():
+        np.testing.assert_allclose(actual[name], gradient, rtol=0, atol=1e-6, err_msg=name)
+
+
+class Branches(nn.Module):
+    """Many small functions in one export, each with a weight that shows whose gradient is wrong."""
+
+    def __init__(self, shape, functions):
+        super().__init__()
+        torch.manual_seed(0)
+        self.functions = functions
+        self.layers = nn.ModuleList(f for f in functions.values() if isinstance(f, nn.Module))
+        self.weights = nn.ParameterDict({name: torch.rand(shape) + 0.5 for name in functions})
+
+    def forward(self, x):
+        return sum(
+            (f(x * self.weights[name]) + 1).sin().mean() for name, f in self.functions.items()
+        )
+
+
+def operators_in(path):
+    return Counter(node.op_type for node in onnx.load(path).graph.node)

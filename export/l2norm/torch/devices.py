@@ -13,20 +13,20 @@ from l2norm.native import Problem, check, cpu, cuda
 
 _TORCH_LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
 _HUGE_PAGE = 2 << 20
-_OLDEST_GPU = (7, 5)
 
 
-def _addresses(tensors: tuple[Tensor | None, ...]) -> list[int | None]:
-    return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
 
 
 @functools.cache
-def _torch_threads() -> cpu.ThreadPool:
+def _torch_threads() -> object:
     """PyTorch's intra-op pool, through its stable C ABI, so that no build needs its headers."""
     name = _TORCH_LIBRARY.get(sys.platform, "libtorch_cpu.so")
     shim = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name))
     functions = cpu.library().l2norm_range_parallel_for, shim.torch_parallel_for
-    return cpu.ThreadPool(*(ctypes.cast(function, ctypes.c_void_p) for function in functions))
+    addresses = (ctypes.cast(function, ctypes.c_void_p) for function in functions)
+    return ctypes.byref(cpu.ThreadPool(*addresses))
 
 
 def _ask_for_huge_pages(output: Tensor) -> None:
@@ -48,8 +48,10 @@ def allocate_like(x: Tensor) -> Tensor:
 
 @functools.cache
 def gpu_has_kernel(device: torch.device) -> bool:
-    is_nvidia = device.type == "cuda" and torch.version.hip is None
-    return is_nvidia and cuda.is_built() and torch.cuda.get_device_capability(device) >= _OLDEST_GPU
+    if device.type != "cuda" or torch.version.hip or not cuda.is_built():
+        return False
+    with torch.cuda.device(device):
+        return cuda.why_unavailable() is None
 
 
 def _launch_on_gpu(
@@ -62,13 +64,13 @@ def _launch_on_gpu(
     if workspace_bytes:
         workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device="cuda")
     stream = torch.cuda.current_stream().cuda_stream
-    check(function(problem, *_addresses((*tensors, workspace)), stream))
+    check(function(problem, *map(_address, tensors), _address(workspace), stream))
 
 
 def forward(problem: Problem, x: Tensor, scale: Tensor | None, y: Tensor) -> None:
     if x.is_cpu:
-        addresses = _addresses((x, scale, y))
-        check(cpu.library().l2norm_cpu_forward(problem, *addresses, _torch_threads()))
+        kernel = cpu.library().l2norm_cpu_forward
+        check(kernel(problem, x.data_ptr(), _address(scale), y.data_ptr(), _torch_threads()))
         return
     with torch.cuda.device(x.device):
         workspace = cuda.library().l2norm_cuda_forward_workspace(problem)
@@ -80,7 +82,8 @@ def backward(
 ) -> None:
     tensors = dy, x, scale, dx, dscale
     if x.is_cpu:
-        check(cpu.library().l2norm_cpu_backward(problem, *_addresses(tensors), _torch_threads()))
+        kernel = cpu.library().l2norm_cpu_backward
+        check(kernel(problem, *map(_address, tensors), _torch_threads()))
         return
     with torch.cuda.device(x.device):
         workspace = cuda.library().l2norm_cuda_backward_workspace(problem, dscale is not None)

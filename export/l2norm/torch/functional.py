@@ -8,6 +8,7 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from l2norm.errors import L2NormError
 from l2norm.torch import formula, onnx_translations, ops
+from l2norm.torch.kernels import Attributes
 
 Dims = int | Sequence[int] | None
 
@@ -43,20 +44,17 @@ def normalize(
     if input.is_cuda and input.itemsize == 2 and torch.is_autocast_enabled("cuda"):
         input = input.float()  # as autocast does to F.normalize there, and not on the CPU
 
-    epsilons = sum_epsilon, eps, norm_epsilon
     if isinstance(dim, int) and scale is None and input.dim() and input.is_floating_point():
-        y = _call(input, None, (dim,), epsilons)
+        y = _call(input, None, ((dim,), sum_epsilon, eps, norm_epsilon))
     else:
-        y = _normalize_any(input, scale, _axes(dim, input.dim()), epsilons)
+        y = _normalize_any(input, scale, _axes(dim, input.dim()), (sum_epsilon, eps, norm_epsilon))
     return y if out is None else torch.mul(y, 1, out=out)
 
 
-def _call(
-    x: Tensor, scale: Tensor | None, axes: Sequence[int], epsilons: tuple[float, ...]
-) -> Tensor:
+def _call(x: Tensor, scale: Tensor | None, attributes: Attributes) -> Tensor:
     if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
-        return onnx_translations.symbolic_node(x, scale, axes, *epsilons)
-    return ops.normalize(x, scale, axes, *epsilons)
+        return onnx_translations.symbolic_node(x, scale, *attributes)
+    return ops.normalize(x, scale, attributes)
 
 
 def _axes(dim: Dims, rank: int) -> list[int]:
@@ -85,7 +83,7 @@ def _scale_operand(scale: Tensor | float, x: Tensor, axes: list[int]) -> Tensor:
 
 
 def _normalize_any(
-    x: Tensor, scale: Tensor | float | None, axes: list[int], epsilons: tuple[float, ...]
+    x: Tensor, scale: Tensor | float | None, axes: list[int], epsilons: tuple[float, float, float]
 ) -> Tensor:
     if x.dim() == 0:
         return _normalize_any(x.unsqueeze(0), scale, axes, epsilons).squeeze(0)
@@ -100,10 +98,10 @@ def _normalize_any(
     operand = None if scale is None else _scale_operand(scale, x, axes)
     adjacent = list(range(axes[-1] - len(axes) + 1, axes[-1] + 1))
     if axes == adjacent:
-        return _call(x, operand, axes, epsilons)
+        return _call(x, operand, (tuple(axes), *epsilons))
     if 0 in x.stride():
         x = x.contiguous()  # A broadcast axis has no place in memory to return to.
     others = [axis for axis in range(x.dim()) if axis not in axes]
     order = others[: adjacent[0]] + axes + others[adjacent[0] :]
-    y = _call(x.permute(order), operand, adjacent, epsilons)
+    y = _call(x.permute(order), operand, (tuple(adjacent), *epsilons))
     return y.permute([order.index(axis) for axis in range(x.dim())])

@@ -11,6 +11,9 @@ from l2norm.errors import L2NormError
 from l2norm.native import Problem, describe
 from l2norm.torch import devices, formula
 
+# Axes, sum_epsilon, min_norm, norm_epsilon. A bare tuple, since it is made and hashed on each call.
+Attributes = tuple[tuple[int, ...], float, float, float]
+
 
 def type_name(dtype: torch.dtype) -> str:
     name = str(dtype).removeprefix("torch.")
@@ -42,16 +45,14 @@ def _plan(
     shape: tuple[int, ...],
     strides: tuple[int, ...],
     scale_count: int,
-    axes: tuple[int, ...],
-    epsilons: tuple[float, ...],
+    attributes: Attributes,
 ) -> Problem | None:
     """A dense tensor as it lies in memory, or None if its rows are scattered there.
 
     A channels-last map, normalised over its channels, is thus a batch of contiguous rows.
     """
-    attributes = spec.Attributes(axes, *epsilons)
-    problem = describe(type_name(dtype), shape, attributes, scale_count)
-    along = [axis for axis in spec.axis_span(axes, len(shape)) if shape[axis] > 1]
+    problem = describe(type_name(dtype), shape, spec.Attributes(*attributes), scale_count)
+    along = [axis for axis in spec.axis_span(attributes[0], len(shape)) if shape[axis] > 1]
     if not along or 0 in shape:
         return problem
     in_memory = sorted(along, key=strides.__getitem__, reverse=True)
@@ -64,18 +65,16 @@ def _plan(
     return problem
 
 
-def _problem(
-    dense: Tensor, scale: Tensor | None, axes: Sequence[int], epsilons: tuple[float, ...]
-) -> Problem | None:
+def _problem(dense: Tensor, scale: Tensor | None, attributes: Attributes) -> Problem | None:
     scale_count = 0
     if scale is not None:
-        check_operands(dense, scale, axes, *epsilons)
+        check_operands(dense, scale, *attributes)
         scale_count = scale.numel()
-    return _plan(dense.dtype, dense.shape, dense.stride(), scale_count, tuple(axes), epsilons)
+    return _plan(dense.dtype, dense.shape, dense.stride(), scale_count, attributes)
 
 
 def _laid_out_as(dense: Tensor, tensor: Tensor) -> Tensor:
-    if tensor.stride() == dense.stride() or (tensor.is_contiguous() and dense.is_contiguous()):
+    if (tensor.is_contiguous() and dense.is_contiguous()) or tensor.stride() == dense.stride():
         return tensor
     return devices.allocate_like(dense).copy_(tensor)
 
@@ -84,13 +83,13 @@ def _has_kernel(x: Tensor) -> bool:
     return x.is_cpu or devices.gpu_has_kernel(x.device)
 
 
-def forward(x: Tensor, scale: Tensor | None, axes: Sequence[int], *epsilons: float) -> Tensor:
+def forward(x: Tensor, scale: Tensor | None, attributes: Attributes) -> Tensor:
     y = devices.allocate_like(x)
-    problem = _problem(y, scale, axes, epsilons)
+    problem = _problem(y, scale, attributes)
     if not _has_kernel(x):
-        return y.copy_(formula.forward(x, scale, axes, *epsilons))
+        return y.copy_(formula.forward(x, scale, *attributes))
     if problem is None:
-        return y.copy_(forward(x.contiguous(), scale, axes, *epsilons))
+        return y.copy_(forward(x.contiguous(), scale, attributes))
     devices.forward(problem, _laid_out_as(y, x), None if scale is None else scale.contiguous(), y)
     return y
 
@@ -99,18 +98,17 @@ def backward(
     dy: Tensor,
     x: Tensor,
     scale: Tensor | None,
-    axes: Sequence[int],
-    *epsilons: float,
+    attributes: Attributes,
     with_dscale: bool = True,
 ) -> list[Tensor]:
     """[dX], or [dX, dS] with a scale."""
     dx = devices.allocate_like(x)
-    problem = _problem(dx, scale, axes, epsilons)
+    problem = _problem(dx, scale, attributes)
     if not _has_kernel(x):
-        result, *rest = formula.backward(dy, x, scale, axes, *epsilons)
+        result, *rest = formula.backward(dy, x, scale, *attributes)
         return [dx.copy_(result), *rest]
     if problem is None:
-        result, *rest = backward(dy, x.contiguous(), scale, axes, *epsilons)
+        result, *rest = backward(dy, x.contiguous(), scale, attributes)
         return [dx.copy_(result), *rest]
     dscale = None
     if scale is not None:

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from l2norm import spec
 from l2norm.torch import formula, kernels
+from l2norm.torch.kernels import Attributes
 
 _ATTRIBUTES = ", ".join(["int[] axes", *(f"float {name}" for name in spec.EPSILONS)])
 _LIBRARY = torch.library.Library("l2norm", "DEF")
@@ -35,11 +37,11 @@ def _key_bits(*keys: str) -> int:
     return bits
 
 
-_PLAIN_TENSOR = _key_bits(
+_UNUSUAL_FOR_A_TENSOR = ~_key_bits(
     "ADInplaceOrView",
     *(f"{key}{device}" for key in ("", "Autograd", "Autocast") for device in ("CPU", "CUDA")),
 )
-_PLAIN_THREAD = _key_bits("ADInplaceOrView", "BackendSelect")
+_UNUSUAL_FOR_A_THREAD = ~_key_bits("ADInplaceOrView", "BackendSelect")
 
 
 def _is_plain(*tensors: Tensor | None) -> bool:
@@ -47,17 +49,15 @@ def _is_plain(*tensors: Tensor | None) -> bool:
 
     Then we call them ourselves: its trips into Python cost more than normalising a vector.
     """
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return False
     for tensor in tensors:
-        if tensor is not None and torch._C._dispatch_keys(tensor).raw_repr() & ~_PLAIN_TENSOR:
+        if (
+            tensor is not None
+            and torch._C._dispatch_keys(tensor).raw_repr() & _UNUSUAL_FOR_A_TENSOR
+        ):
             return False
-    return not torch._C._dispatch_tls_local_include_set().raw_repr() & ~_PLAIN_THREAD
-
-
-def _below_autograd(operator: Callable[..., Any], *arguments: Any) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return operator(*arguments)
+    return not torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_FOR_A_THREAD
 
 
 def _needs_gradient(*tensors: Tensor | None) -> bool:
@@ -72,69 +72,85 @@ def _has_tangent(*tensors: Tensor | None) -> bool:
     )
 
 
+def _needs_formula(*tensors: Tensor | None) -> bool:
+    """Whether a result of the gradient kernel would have to be differentiated in turn."""
+    return _needs_gradient(*tensors) or _has_tangent(*tensors)
+
+
 class _Normalize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, scale: Tensor | None, attributes: Any, plain: bool) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, scale: Tensor | None, attributes: Attributes, run: Any
+    ) -> Tensor:
         ctx.save_for_backward(x, scale)
         ctx.attributes = attributes
-        return _forward_value(x, scale, attributes, plain)
+        return run(x, scale, attributes)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = dy, *ctx.saved_tensors
-        with_dscale = ctx.needs_input_grad[1]
-        if _is_plain(*tensors) and not _needs_gradient(*tensors) and not _has_tangent(*tensors):
-            gradients = kernels.backward(*tensors, *ctx.attributes, with_dscale=with_dscale)
+        (x, scale), with_dscale = ctx.saved_tensors, ctx.needs_input_grad[1]
+        if _is_plain(dy, x, scale) and not _needs_formula(dy, x, scale):
+            gradients = kernels.backward(dy, x, scale, ctx.attributes, with_dscale)
+        elif not is_compiling() and torch._C._functorch.is_legacy_batchedtensor(dy):
+            # `is_grads_batched` runs on PyTorch's older vmap, which takes no rule from Python.
+            gradients = formula.backward(dy, x, scale, *ctx.attributes)
         else:
-            gradients = _backward_through_dispatcher(*tensors, *ctx.attributes)
+            gradients = BACKWARD(dy, x, scale, *ctx.attributes)
         return gradients[0], gradients[1] if with_dscale else None, None, None
 
 
-def _backward_through_dispatcher(dy: Tensor, *arguments: Any) -> list[Tensor]:
-    # `is_grads_batched` runs on PyTorch's older vmap, which takes no rule from Python.
-    if not torch.compiler.is_compiling() and torch._C._functorch.is_legacy_batchedtensor(dy):
-        return formula.backward(dy, *arguments)
-    return BACKWARD(dy, *arguments)
-
-
-def _forward_value(x: Tensor, scale: Tensor | None, attributes: Any, plain: bool) -> Tensor:
-    if plain:
-        return kernels.forward(x, scale, *attributes)
-    return _below_autograd(FORWARD, x, scale, *attributes)
-
-
-def _forward_autograd(
-    x: Tensor, scale: Tensor | None, *attributes: Any, plain: bool = False
+def _differentiable(
+    run: Callable[..., Tensor], x: Tensor, scale: Tensor | None, attributes: Attributes
 ) -> Tensor:
     needs_gradient = _needs_gradient(x, scale)
     if _has_tangent(x, scale) or (needs_gradient and torch._C._are_functorch_transforms_active()):
         kernels.check_operands(x, scale, *attributes)
         return formula.forward(x, scale, *attributes)
     if needs_gradient:
-        return _Normalize.apply(x, scale, attributes, plain)
-    return _forward_value(x, scale, attributes, plain)
+        return _Normalize.apply(x, scale, attributes, run)
+    return run(x, scale, attributes)
+
+
+def normalize(x: Tensor, scale: Tensor | None, attributes: Attributes) -> Tensor:
+    """`torch.ops.l2norm.normalize`, with less fixed cost."""
+    if _is_plain(x, scale):
+        return _differentiable(kernels.forward, x, scale, attributes)
+    return FORWARD(x, scale, *attributes)
+
+
+def _packed(
+    axes: Sequence[int], sum_epsilon: float, min_norm: float, norm_epsilon: float
+) -> Attributes:
+    return tuple(axes), sum_epsilon, min_norm, norm_epsilon
+
+
+def _forward_below_autograd(x: Tensor, scale: Tensor | None, attributes: Attributes) -> Tensor:
+    with torch._C._AutoDispatchBelowAutograd():
+        return FORWARD(x, scale, *attributes)
+
+
+def _forward_autograd(x: Tensor, scale: Tensor | None, *attributes: Any) -> Tensor:
+    return _differentiable(_forward_below_autograd, x, scale, _packed(*attributes))
 
 
 def _backward_autograd(
     dy: Tensor, x: Tensor, scale: Tensor | None, *attributes: Any
 ) -> list[Tensor]:
-    if _needs_gradient(dy, x, scale) or _has_tangent(dy, x, scale):
+    if _needs_formula(dy, x, scale):
         kernels.check_gradient(dy, x)
         kernels.check_operands(x, scale, *attributes)
         return formula.backward(dy, x, scale, *attributes)
-    return _below_autograd(BACKWARD, dy, x, scale, *attributes)
+    with torch._C._AutoDispatchBelowAutograd():
+        return BACKWARD(dy, x, scale, *attributes)
 
 
-def normalize(x: Tensor, scale: Tensor | None, *attributes: Any) -> Tensor:
-    """`torch.ops.l2norm.normalize`, with less fixed cost."""
-    if _is_plain(x, scale):
-        return _forward_autograd(x, scale, *attributes, plain=True)
-    return FORWARD(x, scale, *attributes)
+def _forward_kernel(x: Tensor, scale: Tensor | None, *attributes: Any) -> Tensor:
+    return kernels.forward(x, scale, _packed(*attributes))
 
 
-def _backward_kernel(dy: Tensor, x: Tensor, *arguments: Any) -> list[Tensor]:
+def _backward_kernel(dy: Tensor, x: Tensor, scale: Tensor | None, *attributes: Any) -> list[Tensor]:
     kernels.check_gradient(dy, x)
-    return kernels.backward(dy, x, *arguments)
+    return kernels.backward(dy, x, scale, _packed(*attributes))
 
 
 def _forward_fake(x: Tensor, *arguments: Any) -> Tensor:
@@ -186,7 +202,7 @@ def _backward_vmap(
 
 
 for _operator, _kernel, _autograd, _fake, _vmap in (
-    (FORWARD, kernels.forward, _forward_autograd, _forward_fake, _forward_vmap),
+    (FORWARD, _forward_kernel, _forward_autograd, _forward_fake, _forward_vmap),
     (BACKWARD, _backward_kernel, _backward_autograd, _backward_fake, _backward_vmap),
 ):
     _LIBRARY.impl(_operator, _kernel, "CompositeExplicitAutograd")

@@ -7,11 +7,12 @@ from typing import Any
 
 import onnx
 
+from l2norm import ort
 from l2norm.errors import L2NormError, needs_extra
 from l2norm.training.staging import staged
 
 with needs_extra("train"):
-    from l2norm.training.artifacts import models, upstream
+    from l2norm.training.artifacts import mends, models, upstream
 
 
 def generate_artifacts(
@@ -36,12 +37,18 @@ def generate_artifacts(
     """
     trained, frozen = list(requires_grad or ()), list(frozen_params or ())
     prepared = models.prepare(model, trained, frozen)
+    # As in PyTorch, a parameter that nothing reads stays as it is.
+    idle = [name for name in trained if not prepared.graph.initializers[name].uses()]
+    trained = [name for name in trained if name not in idle]
+    frozen += [name for name in (*idle, *mends.running_statistics(prepared)) if name not in trained]
     # Upstream joins the prefix to the folder, so it may name a subfolder.
     stem = Path(os.fsdecode(artifact_directory or "."), f"{prefix}checkpoint")
     prefix = stem.name.removesuffix("checkpoint")
     library = None if custom_op_library is None else Path(os.fsdecode(custom_op_library))
     if library and not library.is_file():
         raise L2NormError(f"the custom_op_library {str(library)!r} is not a file")
+    if library and library.samefile(ort.library_path()):
+        library = None
 
     with staged(stem.parent) as folder, upstream.contained(folder) as scratch:
         upstream.generate_artifacts(
@@ -59,5 +66,6 @@ def generate_artifacts(
         )
         for path in list(folder.glob("*.onnx")):
             models.finish(path)
+            upstream.check_kernels(path, library)
             if ort_format:
                 upstream.convert_to_ort_format(path, library)

@@ -54,16 +54,15 @@ def differentiate(
             _own_inputs(node, names)
 
     result = ir.from_proto(build(ir.to_proto(model)))
-    nodes = [node for node in our_nodes(result) if node.name not in sites]
-    served = []
-    for node in nodes:
+    for node in result.graph:
         site = sites.get(str(node.name).rpartition("_Grad/")[0])
-        if site is None or node.op_type != _GRADIENT_OF.get(site.op_type) or site in served:
+        if site is None:
+            continue
+        if (node.domain, node.op_type) != (spec.DOMAIN, _GRADIENT_OF.get(site.op_type)):
             raise L2NormError(
                 f"another gradient is registered for {spec.DOMAIN} in this process, and the first "
                 "one wins: do not call register_gradient_definition for it"
             )
-        served.append(site)
         node.attributes.clear()
         node.attributes.update(site.attributes)
         # The runtime infers no shapes for a custom node.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
+from onnx_ir.passes.common import InlinePass, shape_inference
 
 from l2norm import spec
 from l2norm.errors import L2NormError
@@ -14,6 +14,7 @@ from l2norm.graph import add_functions, fuse_model, load_model, save_model
 from l2norm.graph.checks import from_proto
 from l2norm.graph.fallback import standard_opset
 from l2norm.graph.tensors import read_tensor, tensor_slots
+from l2norm.training.artifacts import mends
 
 # The newest that 1.19.2 loads.
 _IR_VERSION = 10
@@ -47,6 +48,8 @@ def prepare(
     InlinePass(lambda function: function.domain != spec.DOMAIN)(model)
     fuse_model(model, trainable=True)
     make_differentiable(model)
+    shape_inference.infer_shapes(model)
+    mends.mend(model, trained)
     model.ir_version = min(model.ir_version, _IR_VERSION)
     return model
 
@@ -65,6 +68,7 @@ def as_argument(model: ir.Model, scratch: Path) -> onnx.ModelProto | str:
 def finish(path: Path) -> None:
     """Give a generated model its fallback functions, and an IR version that 1.19.2 loads."""
     model = ir.from_proto(onnx.load(path))
+    mends.drop_training_outputs(model)
     add_functions(model)
     model.ir_version = min(model.ir_version, _IR_VERSION)
     save_model(model, path)

@@ -4,7 +4,6 @@ It has no hooks, so a few of its names are replaced while it runs. They cannot c
 1.19.2 is its last release.
 """
 
-import functools
 import importlib.util
 import io
 import logging
@@ -29,6 +28,7 @@ if not importlib.util.find_spec("onnxruntime.training"):
         "environment of its own. l2norm.training.export_step works with this one"
     )
 
+from onnxruntime import SessionOptions
 from onnxruntime.tools import convert_onnx_models_to_ort as converter
 from onnxruntime.training import artifacts
 from onnxruntime.training.onnxblock import Block
@@ -45,10 +45,18 @@ _CAUSES = {
         "ONNX Runtime training has no gradient for {0}, the operator of node {1!r}. "
         "l2norm.training.export_step uses PyTorch's gradients instead"
     ),
-    r"^'(.*)_grad'$|Couldn't find the gradient graph for (.*)": (
+    r"^'(.*)_grad'$|partial derivative for '(.*)' as it's unreachable": (
         "the loss does not depend on {0!r}: take it out of requires_grad"
     ),
 }
+
+
+def check_kernels(path: Path, library: Path | None) -> None:
+    """Some gradient nodes have no CPU kernel, which would otherwise show only on the device."""
+    options = SessionOptions()
+    if library:
+        options.register_custom_ops_library(str(library))
+    ort.session(path, options)
 
 
 def convert_to_ort_format(path: Path, library: Path | None) -> None:
@@ -88,15 +96,19 @@ def _explained() -> Iterator[None]:
 
 def _replacements(scratch: Path) -> list[tuple[Any, str, Callable[..., Any]]]:
     """Owner, name, and a function that takes the original and then its arguments."""
-    # A block writes, and when it is collected deletes, a temp.onnx in the current folder.
-    temp_file = str(scratch / "temp.onnx")
+
+    def redirect(block: Block) -> None:
+        """It writes, and when it is collected deletes, a temp.onnx in the current folder."""
+        block.temp_onnx_file_path = str(scratch / "temp.onnx")
+        # ONNX refuses a name that exists in the current folder, wherever it is to be written.
+        block.temp_external_data_file_name = f"{scratch.name}.data"
 
     def create_block(create: Callable[..., None], block: Block, *args: Any, **kwargs: Any) -> None:
         create(block, *args, **kwargs)
-        block.temp_onnx_file_path = temp_file
+        redirect(block)
 
     def call_block(call: Callable[..., Any], block: Block, *args: Any, **kwargs: Any) -> Any:
-        block.temp_onnx_file_path = temp_file  # The caller's loss was created before we came.
+        redirect(block)  # The caller's loss was created before we came.
         return call(block, *args, **kwargs)
 
     def with_kernels(create: Callable[..., Any], *args: Any) -> Any:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from l2norm.errors import L2NormError, needs_extra
 from l2norm.graph import Report
@@ -14,6 +13,7 @@ from l2norm.training.staging import staged
 with needs_extra("torch"):
     import torch
     from torch import Tensor, nn
+    from torch.fx import GraphModule
 
     from l2norm.exporter import dynamo, export
     from l2norm.exporter.state import preserved
@@ -56,7 +56,7 @@ def export_step(
         report = _write_step(objective, update, signature, scratch / step_format.STEP_MODEL)
         eval_signature = Signature({**inputs, **objective.model_weights()}, axes)
         eval_signature.fixed = signature.fixed
-        _write_eval(objective, eval_signature, inputs, scratch / step_format.EVAL_MODEL)
+        _write_eval(objective, eval_signature, scratch / step_format.EVAL_MODEL)
         arrays = {name: tensor.numpy() for name, tensor in state.items()}
         step_format.write_state(arrays, scratch / step_format.INITIAL_STATE)
     report.notes += [f"The model's code fixes the size {name!r}." for name in signature.fixed]
@@ -100,7 +100,7 @@ def _restored(objective: nn.Module) -> Iterator[None]:
             vars(module).update(earlier)
 
 
-def _find_sites(objective: Objective, signature: Signature) -> tuple[sites.Plan, Report]:
+def _find_sites(objective: Objective, signature: Signature) -> sites.Plan:
     recorder = sites.Recorder()
 
     def every_tensor(tensors: Tensors) -> list[Tensor]:
@@ -109,12 +109,15 @@ def _find_sites(objective: Objective, signature: Signature) -> tuple[sites.Plan,
 
     with _restored(objective):
         graph = signature.trace(every_tensor, {})
-    with dynamo.capture(*signature.export_arguments(graph)) as model:
-        return recorder.plan(model)
+    try:
+        return recorder.plan(dynamo.capture(*signature.export_arguments(graph)))
+    except torch.onnx.OnnxExporterError:
+        # Exporting the step fails too and names the operator, unless it is one that we decompose.
+        return sites.Plan(notes=["Only calls of normalize() got the gradient node."])
 
 
 def _write_step(objective: Objective, update: Update, signature: Signature, path: Path) -> Report:
-    plan, found = _find_sites(objective, signature)
+    plan = _find_sites(objective, signature)
     traced: Tensors = {}
     outputs: Tensors = {}
 
@@ -145,24 +148,22 @@ def _write_step(objective: Objective, update: Update, signature: Signature, path
 
     with _restored(objective):
         graph = signature.trace(step, decompositions.table(lambda: traced[step_format.STEPS]))
-    module, blanks, options = signature.export_arguments(graph)
-    report = export(
-        module, blanks, path, output_names=list(outputs), external_data=False, **options
-    )
+    report = _export(graph, signature, list(outputs), path)
     check_step(path, graph, signature.examples, list(outputs))
-    return Report([*report.sites, *report.existing], found.refusals, plan.notes)
+    return Report(report.sites, plan.refusals, plan.notes)
 
 
-def _write_eval(objective: Objective, signature: Signature, inputs: Tensors, path: Path) -> None:
-    names = [*inputs, *objective.model_weights()]
-
-    def predict(*tensors: Tensor) -> Any:
-        return objective.outputs_of(dict(zip(names, tensors, strict=True)))
+def _write_eval(objective: Objective, signature: Signature, path: Path) -> None:
+    def predict(tensors: Tensors) -> list[Tensor]:
+        return objective.outputs_of(tensors, sites.Substituter(sites.Plan()))
 
     with _restored(objective):
         objective.eval()
-        with torch.no_grad():
-            count = len(predict(*inputs.values(), *objective.model_weights().values()))
-        module, blanks, options = signature.export_arguments(predict)
-        output_names = [f"output_{index}" for index in range(count)]
-        export(module, blanks, path, output_names=output_names, external_data=False, **options)
+        graph = signature.trace(predict, {})
+    outputs = graph.graph.output_node().all_input_nodes
+    _export(graph, signature, [f"output_{index}" for index in range(len(outputs))], path)
+
+
+def _export(graph: GraphModule, signature: Signature, outputs: list[str], path: Path) -> Report:
+    module, blanks, options = signature.export_arguments(graph)
+    return export(module, blanks, path, output_names=outputs, external_data=False, **options)

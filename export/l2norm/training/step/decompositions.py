@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -87,10 +88,11 @@ def _convolution_backward(
     return dx, dweight, dy.sum([0, *range(2, dy.dim())])
 
 
-def _max_pool_backward(dy: Tensor, x: Tensor, *geometry_and_indices: Any) -> Tensor:
-    indices = geometry_and_indices[-1]
-    zeros = torch.zeros_like(x).flatten(-2)
-    return zeros.scatter_add(-1, indices.flatten(-2), dy.flatten(-2)).view(x.shape)
+def _max_pool_backward(rank: int, dy: Tensor, x: Tensor, *geometry_and_indices: Any) -> Tensor:
+    zeros, indices, dy = (
+        tensor.flatten(-rank) for tensor in (torch.zeros_like(x), geometry_and_indices[-1], dy)
+    )
+    return zeros.scatter_add(-1, indices, dy).view(x.shape)
 
 
 def _pooled_back(dy: Tensor, x: Tensor, pool_1d: Callable[[Tensor, int], Tensor]) -> Tensor:
@@ -171,7 +173,8 @@ def table(steps: Callable[[], Tensor]) -> dict[Any, Callable[..., Any]]:
         **{op: function for op, function in known.items() if "backward" in op.name()},
         **get_decompositions(_WITH_SAVED_OUTPUTS),
         aten.convolution_backward.default: _convolution_backward,
-        aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
+        aten.max_pool2d_with_indices_backward.default: partial(_max_pool_backward, 2),
+        aten.max_pool3d_with_indices_backward.default: partial(_max_pool_backward, 3),
         aten.avg_pool2d_backward.default: _average_pool_backward,
         aten._adaptive_avg_pool2d_backward.default: _adaptive_pool_backward,
         aten.embedding_dense_backward.default: _embedding_backward,

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils._pytree import tree_leaves
@@ -54,7 +53,7 @@ class Objective(nn.Module):
     def loss_of(
         self, tensors: Tensors, weights: Tensors, mode: AbstractContextManager[object]
     ) -> Tensor:
-        """The loss on the batch in `tensors`. A buffer that the model replaces is so in `weights`."""
+        """The loss on the batch in `tensors`. `weights` takes up the buffers that are replaced."""
         by_path = {path: weights[_public(path)] for path in _weights(self)}
         batch = {name: tensors[name].clone() for name in self._inputs + self._targets}
         loss = functional_call(self, by_path, (batch, mode))
@@ -63,8 +62,9 @@ class Objective(nn.Module):
         weights.update((_public(path), tensor) for path, tensor in by_path.items())
         return loss
 
-    def outputs_of(self, tensors: Tensors) -> list[Tensor]:
+    def outputs_of(self, tensors: Tensors, mode: AbstractContextManager[object]) -> list[Tensor]:
         weights = {name: tensors[name].clone() for name in self.model_weights()}
         inputs = tuple(tensors[name].clone() for name in self._inputs)
-        outputs = tree_leaves(functional_call(self.model, weights, inputs))
-        return [output for output in outputs if isinstance(output, torch.Tensor)]
+        with mode:
+            outputs = tree_leaves(functional_call(self.model, weights, inputs))
+        return [output.clone() for output in outputs if isinstance(output, Tensor)]

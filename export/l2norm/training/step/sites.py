@@ -18,7 +18,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from l2norm import spec
-from l2norm.graph import Report, fuse_model, our_nodes, read_attributes
+from l2norm.exporter import weights
+from l2norm.graph import Refusal, fuse_model, our_nodes, read_attributes
 from l2norm.torch import normalize, ops
 
 Operand = tuple[int, int]  # which call, and which of its floating-point tensors
@@ -65,6 +66,7 @@ class Plan:
     recipes: dict[int, Recipe] = field(default_factory=dict)  # by the call that they replace
     operands: set[Operand] = field(default_factory=set)
     targets: dict[int, int] = field(default_factory=dict)  # the operand that a call overwrites
+    refusals: list[Refusal] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
@@ -128,18 +130,22 @@ class Recorder(_NumberedCalls):
                 original.sin_()
                 self._aliases[stand_in] = original, stand_in._version
 
-    def plan(self, model: ir.Model) -> tuple[Plan, Report]:
+    def plan(self, model: ir.Model) -> Plan:
         """Match in the export of a trace whose outputs are the loss, then `copies`."""
         values = [_copied_value(output) for output in model.graph.outputs[1:]]
         while len(model.graph.outputs) > 1:
             model.graph.outputs.pop()
         RemoveUnusedNodesPass()(model)
-        report = fuse_model(model)
+        weights.hold(model, None)  # The weights are inputs already: what is left is constant.
+        report = fuse_model(model, trainable=True)
 
         # Where calls share a value, the first one counts.
         results = {values[copy]: call for copy, call in reversed(self._results.items())}
         operands = {values[copy]: use for copy, use in reversed(self._operands.items())}
-        plan, rewritten = Plan(targets=self._targets), {site.name for site in report.sites}
+        plan, rewritten = (
+            Plan(targets=self._targets, refusals=report.refusals),
+            {site.name for site in report.sites},
+        )
         for node in (node for node in our_nodes(model) if node.name in rewritten):
             try:
                 last = next(value for value in _and_products(node.outputs[0]) if value in results)
@@ -147,7 +153,7 @@ class Recorder(_NumberedCalls):
                 plan.recipes[results[last]] = _recipe(last, earlier, plan.operands)
             except (StopIteration, LookupError):
                 plan.notes.append(f"{node.name!r} keeps PyTorch's chain of gradient nodes")
-        return plan, report
+        return plan
 
 
 def _copied_value(output: ir.Value) -> ir.Value:
@@ -182,7 +188,7 @@ def _recipe(value: ir.Value, operands: dict[ir.Value, Operand], used: set[Operan
 
 def _normalizer(node: ir.Node) -> Callable[..., Tensor]:
     attributes = read_attributes(node)
-    return lambda x, scale=None: ops.normalize(x, scale, attributes.axes, *attributes.epsilons)
+    return lambda x, scale=None: ops.normalize(x, scale, (attributes.axes, *attributes.epsilons))
 
 
 class Substituter(_NumberedCalls):

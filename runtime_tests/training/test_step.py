@@ -1,0 +1,249 @@
+"""`export_step`: what gets our gradient node, what keeps its own, optimizers, and refusals."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from l2norm import L2NormError, spec
+from l2norm.training import Trainer, export_step
+from l2norm.training.step import decompositions
+from runtime_tests.training.models import Branches, assert_pytorchs_gradients, gradients_of
+
+
+def export(model, x, folder, **options):
+    defaults = {"loss": torch.sum, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
+    return export_step(model, x, folder, **{**defaults, **options})
+
+
+def gradient_nodes_of_branches(functions, shape, folder):
+    model = Branches(shape, functions)
+    report = export(model, torch.randn(3, *shape), folder)
+    x = torch.randn(5, *shape)
+    assert_pytorchs_gradients(Trainer(folder), (x,), model, model(x))
+    return sum(site.op in (spec.GRADIENT, spec.SCALED_GRADIENT) for site in report.sites)
+
+
+def norm(x):
+    return x.norm(dim=-1, keepdim=True)
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, dy):
+        return -dy
+
+
+def in_place(x):
+    x /= norm(x.clone()) + 0.5
+    return x
+
+
+def without_gradient(x):
+    with torch.no_grad():
+        n = norm(x)
+    return x / n
+
+
+def clamped_behind_autograd(x):
+    n = norm(x) * 1.5
+    n.data.clamp_(min=4.0)
+    return x / n
+
+
+def hooked(x):
+    y = x / norm(x)
+    if y.requires_grad:
+        y.register_hook(lambda dy: 3 * dy)
+    return y
+
+
+def test_any_spelling_gets_the_gradient_node(tmp_path):
+    functions = {
+        "rsqrt_of_max": lambda x: x * x.square().sum(-1, keepdim=True).clamp_min(6.0).rsqrt(),
+        "scale_over_norm": lambda x: x * (3 / norm(x).clamp_min(2.0)),
+        "factor_per_row": lambda x: x * (x[:, :1].exp() / norm(x)),
+        "norm_is_shared": lambda x: x / (n := norm(x)) + n,
+        "in_place": in_place,
+        "after_a_custom_function": lambda x: (r := Reverse.apply(x)) / norm(r),
+        "hooked": hooked,
+        "cosine_similarity": lambda x: F.cosine_similarity(x, torch.arange(6.0), dim=-1),
+        "weight_norm": nn.utils.parametrizations.weight_norm(nn.Linear(6, 2)),
+    }
+    assert gradient_nodes_of_branches(functions, (6,), tmp_path) == len(functions)
+
+
+def test_a_chain_with_another_gradient_keeps_it(tmp_path):
+    functions = {
+        "detach": lambda x: x / norm(x).detach(),
+        "detach_in_place": lambda x: x / norm(x).detach_(),
+        "data": lambda x: x / norm(x.data),
+        "no_grad": without_gradient,
+        "custom_function": lambda x: x / Reverse.apply(norm(x)),
+        "clamped_behind_autograd": clamped_behind_autograd,
+        "learned_epsilon": lambda x: x / (norm(x) + x[0, 0].exp()),
+    }
+    assert gradient_nodes_of_branches(functions, (6,), tmp_path) == 0
+
+
+def test_backward_operators_that_onnx_lacks(tmp_path):
+    rows = torch.tensor([1, 0, 1, 2, 1])
+    functions = {
+        "convolution": nn.Conv2d(4, 6, (3, 2), (2, 3), (1, 0), (1, 2), groups=2),
+        "transposed": nn.ConvTranspose2d(4, 2, 3, 2, 1, 1, groups=2),
+        "max_pool": nn.MaxPool2d(3, 2, 1),
+        "average_pool": nn.AvgPool2d(3, 2, 1, count_include_pad=False),
+        "adaptive_pool": nn.AdaptiveAvgPool2d((3, 4)),
+        "group_norm": nn.GroupNorm(2, 4),
+        "embedding": lambda x: F.embedding(rows, x[0, 0], 0, scale_grad_by_freq=True),
+    }
+    gradient_nodes_of_branches(functions, (4, 7, 8), tmp_path)
+
+
+OPTIONS = {
+    torch.optim.SGD: [
+        {},
+        {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1, "lr": 0.03},
+        {"momentum": 0.8, "nesterov": True, "maximize": True},
+    ],
+    torch.optim.Adam: [
+        {"weight_decay": 0.1, "betas": (0.5, 0.6), "amsgrad": True},
+        {"weight_decay": 0.1, "decoupled_weight_decay": True, "lr": 0.03},
+        {},
+    ],
+}
+
+
+class Groups(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trained = nn.ParameterList(torch.randn(4) for _ in range(3))
+        self.frozen = nn.Parameter(torch.randn(4), requires_grad=False)
+        self.unused = nn.Parameter(torch.randn(4))
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x):
+        self.seen = self.seen + x.detach().sum()
+        # The last weight's gradient is exactly 0, which only Adam's 1e-8 keeps from 0 / 0.
+        x = x * torch.tensor([1.0, 1.0, 1.0, 0.0])
+        return sum((x * weight + self.frozen).sin() for weight in self.trained)
+
+
+@pytest.mark.parametrize(("kind", "earlier_steps"), [(torch.optim.SGD, 0), (torch.optim.Adam, 3)])
+def test_optimizers_follow_pytorchs_from_where_they_are(kind, earlier_steps, tmp_path):
+    torch.manual_seed(0)
+    model, data = Groups(), torch.randn(20, 1, 4)
+    groups = [{"params": [p], **o} for p, o in zip(model.trained, OPTIONS[kind], strict=True)]
+    groups[1]["params"] += [model.frozen, model.unused]
+    optimizer = kind(groups, lr=0.01)
+
+    def twin_step(x):
+        gradients_of(model, model(x).sum())
+        optimizer.step()
+
+    for x in data[:earlier_steps]:
+        twin_step(x)
+    before = copy.deepcopy(model.state_dict())
+    export(model, data[0], tmp_path, optimizer=optimizer)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+    trainer = Trainer(tmp_path)
+    for x in data:
+        trainer.step(x), twin_step(x)
+        trainer.learning_rates *= 0.9
+        for group in optimizer.param_groups:
+            group["lr"] *= 0.9
+    for name, weight in model.state_dict().items():
+        np.testing.assert_allclose(trainer.state[name], weight, atol=2e-6, err_msg=name)
+
+
+def test_dropout_is_fair_differs_by_step_and_resumes(tmp_path):
+    class Dropped(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = (nn.Parameter(torch.ones(100, 100)) for _ in range(2))
+            self.elements, self.rows = nn.Dropout(0.25), nn.Dropout1d(0.5)
+
+        def forward(self, x):
+            return x.sum() * (self.elements(self.first) + self.rows(self.second))
+
+    export(Dropped(), torch.ones(2, 3), tmp_path, dynamic_axes={"input_0": {0: "n", 1: "length"}})
+    trainer, x = Trainer(tmp_path), np.full((1, 4), 0.25)
+    masks = trainer.gradients(x)
+    np.testing.assert_allclose(np.unique(masks["first"]), [0, 4 / 3], rtol=1e-6)
+    assert masks["first"].mean() == pytest.approx(1, abs=0.03)
+    assert masks["second"].mean() == pytest.approx(1, abs=0.5)
+    trainer.step(x)
+    later = trainer.gradients(x)["first"]
+    for other in later, np.roll(masks["first"], 1):
+        assert abs(np.corrcoef(masks["first"].ravel(), other.ravel())[0, 1]) < 0.05
+    trainer.save(tmp_path / "state.npz")
+    assert (Trainer(tmp_path, tmp_path / "state.npz").gradients(x)["first"] == later).all()
+    assert (trainer.predict(x)[0] == trainer.state["first"] + trainer.state["second"]).all()
+
+
+def test_a_loss_may_have_parameters_and_a_model_may_set_its_own(tmp_path):
+    class Renormalised(nn.Linear):
+        def forward(self, x):
+            self.weight.data = F.normalize(self.weight.data)
+            return super().forward(x).view(2, 3)
+
+    model, loss, x = (
+        Renormalised(4, 3),
+        nn.Sequential(nn.Flatten(0), nn.Linear(6, 1)),
+        torch.ones(2, 4),
+    )
+    both = nn.ModuleList([model, loss])
+    optimizer, weight = torch.optim.SGD(both.parameters(), 0.1), model.weight.detach().clone()
+    report = export(model, x, tmp_path, loss=loss, optimizer=optimizer)
+    assert "fixes the size 'batch'" in str(report)
+    assert torch.equal(model.weight, weight)
+    trainer = Trainer(tmp_path)
+    for _ in range(2):
+        trainer.step(x), gradients_of(both, loss(model(x))), optimizer.step()
+    np.testing.assert_allclose(trainer.state["weight"], model.weight.detach(), atol=1e-6)
+    np.testing.assert_allclose(trainer.state["loss/1.weight"], loss[1].weight.detach(), atol=1e-6)
+
+
+def test_a_wrong_translation_is_caught(tmp_path, monkeypatch):
+    monkeypatch.setattr(decompositions, "_WITH_SAVED_OUTPUTS", [])
+    with pytest.raises(L2NormError, match="'gradient/weight' is not PyTorch's"):
+        export(
+            nn.Linear(4, 3),
+            torch.randn(5, 4),
+            tmp_path,
+            loss=F.cross_entropy,
+            targets=torch.ones(5).long(),
+        )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"loss": lambda y: torch.linalg.svdvals(y).sum()}, "aten._linalg_svd"),
+        ({"loss": lambda y: y.sum() if y.sum() > 0 else y.mean()}, "data-dependent"),
+        ({"loss": lambda y: y}, "one number"),
+        ({"loss": lambda y: y.detach().sum()}, "none of the optimizer's parameters"),
+        ({"optimizer": torch.optim.RMSprop([nn.Parameter(torch.ones(1))])}, "RMSprop"),
+        ({"optimizer": torch.optim.SGD([nn.Parameter(torch.ones(1))])}, "not the model's"),
+        ({"dynamic_axes": {"x": {0: "batch"}}}, "'x'"),
+        ({"targets": [3]}, "must be a tensor"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_writes_nothing(options, message, tmp_path):
+    (tmp_path / "step_model.onnx").write_text("earlier")
+    with pytest.raises(L2NormError, match=message):
+        export(nn.Linear(4, 3), torch.randn(5, 4), tmp_path, **options)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_the_training_api_says_that_it_needs_another_environment():
+    with pytest.raises(L2NormError, match=r"\[train\]"):
+        import l2norm.training.artifacts  # noqa: F401
