@@ -8,7 +8,7 @@ from l2norm.native import cpu
 from runtime_tests.native import hosts, shapes
 from runtime_tests.parity import values
 from runtime_tests.parity.backends.c_abi import CAbi, poisoned_like
-from runtime_tests.parity.cases import Case
+from runtime_tests.parity.cases import EPSILON_FORMS, Case
 from runtime_tests.parity.measure import assert_promise_kept
 
 WIDEST = CAbi(cpu.instruction_sets()[0])
@@ -22,6 +22,20 @@ def test_every_tail(instruction_set, type_name, direction):
 def test_tasks_tiles_and_segments(instruction_set, type_name, direction):
     backend = CAbi(instruction_set, hosts.thread_pool(2))
     assert_promise_kept(backend, shapes.threaded(type_name)[::2], direction, ["zero rows"])
+
+
+def test_epsilons_of_any_magnitude(instruction_set, type_name, direction, monkeypatch):
+    """Through the C ABI an epsilon is a float64, and may lie far outside the tensor's range."""
+    rng = np.random.default_rng(0)
+    for index in range(60):
+        limit = 1023 if index % 3 == 0 or type_name == "float64" else 150
+        sizes = np.ldexp(rng.uniform(0.5, 1, 3), rng.integers(-limit - 50, limit, 3))
+        chosen = {name: float(size) for name, size in zip(spec.EPSILONS, sizes, strict=True)}
+        epsilons = {name: size for name, size in chosen.items() if rng.random() < 0.5}
+        monkeypatch.setitem(EPSILON_FORMS, str(epsilons), epsilons)
+        case = Case(type_name, (24, 11, 1 + index % 2), (1,), str(epsilons))
+        kinds = ["zero rows", "any magnitude", "huge", "subnormal"]
+        assert_promise_kept(CAbi(instruction_set), [case], direction, kinds)
 
 
 @pytest.mark.parametrize("kind", ["ordinary", "constant", "huge"])

@@ -31,8 +31,8 @@ enum Cache : uint8_t { kL2 = 2, kL1 = 3 };
 template <Cache kCache, bool kToWrite = false, class T>
 HWY_INLINE void Prefetch(const T* tensor, int64_t at) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(tensor) + at * sizeof(T);
-  __builtin_prefetch(reinterpret_cast<const void*>(address), kToWrite,
-                     kCache);  // NOLINT(*-int-to-ptr)
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(address), kToWrite, kCache);
 }
 
 template <class T>
