@@ -34,7 +34,7 @@ def norm(x):
 class Reverse(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        return x.view_as(x)
+        return x
 
     @staticmethod
     def backward(ctx, dy):
@@ -87,6 +87,7 @@ def test_a_chain_with_another_gradient_keeps_it(tmp_path):
         "data": lambda x: x / norm(x.data),
         "no_grad": without_gradient,
         "custom_function": lambda x: x / Reverse.apply(norm(x)),
+        "norm_of_a_custom_function": lambda x: x / norm(Reverse.apply(x)),
         "clamped_behind_autograd": clamped_behind_autograd,
         "learned_epsilon": lambda x: x / (norm(x) + x[0, 0].exp()),
     }

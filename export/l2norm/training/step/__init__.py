@@ -1,6 +1,7 @@
 """One training step (loss, gradients, update) as a plain ONNX graph. PyTorch differentiates."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -51,7 +52,8 @@ def export_step(
         if name not in batch or not set(variable) <= set(range(batch[name].dim())):
             raise L2NormError(f"dynamic_axes has {name!r}: {variable}, which is not in the batch")
 
-    with staged(Path(directory)) as scratch:
+    with staged(Path(directory)) as scratch, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "# The axis name")  # when two tensors share a size
         signature = Signature({**batch, **state}, axes)
         report = _write_step(objective, update, signature, scratch / step_format.STEP_MODEL)
         eval_signature = Signature({**inputs, **objective.model_weights()}, axes)

@@ -14,8 +14,9 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from l2norm import spec
 from l2norm.exporter import weights
@@ -53,6 +54,7 @@ _SPELLED_OUT: dict[Any, Callable[..., Any]] = {
     torch._weight_norm: _weight_norm,
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
 }
+_OURS = "_NormalizeBackward"
 _DETACHING = {Tensor.detach, torch.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
 
 
@@ -94,7 +96,26 @@ class Recorder(_NumberedCalls):
         self._operands: dict[int, Operand] = {}  # by copy: its first use
         self._results: dict[int, int] = {}  # by copy: the call that gave it
         self._targets: dict[int, int] = {}
+        self._custom: dict[Tensor, Tensor] = {}  # an autograd function's result -> its stand-in
         self._aliases: dict[Tensor, tuple[Tensor, int]] = {}  # stand-in -> (original, version)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(Tensor, self._hide_custom_gradient, (args, kwargs))
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def _hide_custom_gradient(self, tensor: Tensor) -> Tensor:
+        """An autograd function may pass its input on and still change the gradient."""
+        if not isinstance(tensor.grad_fn, BackwardCFunction) or tensor.grad_fn.name() == _OURS:
+            return tensor
+        if tensor not in self._custom:
+            with torch.enable_grad():
+                self._custom[tensor] = self._stand_in(tensor)
+        return self._custom[tensor]
+
+    def _stand_in(self, original: Tensor) -> Tensor:
+        stand_in = original.sin()
+        self._aliases[stand_in] = original, stand_in._version
+        return stand_in
 
     def _copy(self, tensor: Tensor) -> int:
         index = self._copied.setdefault((tensor, tensor._version), len(self.copies))
@@ -113,9 +134,7 @@ class Recorder(_NumberedCalls):
             if result is operands[position]:
                 self._targets[self.call] = position
         if func in _DETACHING:
-            stand_in = result.sin()
-            self._aliases[stand_in] = result, stand_in._version
-            return stand_in
+            return self._stand_in(result)
         loses_gradient = not torch.is_grad_enabled() or func is Tensor.detach_
         if loses_gradient and (func is Tensor.detach_ or any(t.requires_grad for t in operands)):
             return result.sin_() if self.call in self._targets else result.sin()
@@ -127,7 +146,7 @@ class Recorder(_NumberedCalls):
         """`norm.data.clamp_(...)` changes the norm too."""
         for stand_in, (original, version) in self._aliases.items():
             if stand_in._version != version:
-                original.sin_()
+                original.detach().sin_()
                 self._aliases[stand_in] = original, stand_in._version
 
     def plan(self, model: ir.Model) -> Plan:
