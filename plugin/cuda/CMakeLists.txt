@@ -6,25 +6,36 @@ set(CMAKE_CUDA_STANDARD 17)
 
 # An nvcc that is old, or at odds with the C++ compiler, must not fail a build that can do without.
 include(CheckLanguage)
-include(CheckSourceCompiles)
 check_language(CUDA)
 if(CMAKE_CUDA_COMPILER)
   enable_language(CUDA)
-  check_source_compiles(CUDA [[
-    #include <cuda_bf16.h>
-    #include <algorithm>
-    #include <vector>
-    static_assert(__CUDACC_VER_MAJOR__ >= 12);
-    int main() {}]] L2NORM_NVCC_WORKS)
+  find_library(L2NORM_CUDART cudart_static HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
 endif()
-if(NOT L2NORM_NVCC_WORKS)
+set(usable FALSE)
+if(L2NORM_CUDART AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
+  set(usable TRUE)
+endif()
+if(usable AND L2NORM_CUDA STREQUAL AUTO AND NOT L2NORM_NVCC_WORKS)
+  block(PROPAGATE usable)
+    set(CMAKE_CUDA_ARCHITECTURES 75-virtual)  # PTX alone is quick
+    set(plugin ${PROJECT_SOURCE_DIR}/plugin)
+    try_compile(L2NORM_NVCC_WORKS
+      SOURCES ${plugin}/cuda/launch.cu ${plugin}/cuda/plan.cc ${plugin}/core/problem.cc
+      SOURCE_FROM_CONTENT main.cc "int main() {}"
+      CMAKE_FLAGS "-DINCLUDE_DIRECTORIES=${plugin};${plugin}/core" OUTPUT_VARIABLE output)
+    if(NOT L2NORM_NVCC_WORKS)
+      message(WARNING "nvcc cannot compile the CUDA kernels:\n${output}")
+      set(usable FALSE)
+    endif()
+  endblock()
+endif()
+if(NOT usable)
   set(reason "no working nvcc 12.0 or later was found. Put one on PATH, or name it in CUDACXX.")
   if(NOT L2NORM_CUDA STREQUAL AUTO)
     message(FATAL_ERROR "l2norm cannot build its CUDA kernels: ${reason}")
   endif()
   message(STATUS "Leaving out the CUDA kernels: ${reason}")
-  unset(CMAKE_CUDA_COMPILER CACHE)
-  unset(L2NORM_NVCC_WORKS CACHE)
+  unset(CMAKE_CUDA_COMPILER CACHE)  # Look again on the next run.
   return()
 endif()
 
@@ -35,7 +46,6 @@ target_compile_options(l2norm_cuda_objects PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--threads=0;-Xfatbin=-compress-all>")
 
 # Each library carries the kernels and CUDA's runtime, so that it can be deployed as one file.
-find_library(L2NORM_CUDART cudart_static REQUIRED HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
 find_package(Threads REQUIRED)
 target_link_libraries(l2norm_cuda_objects INTERFACE
   ${L2NORM_CUDART} ${CMAKE_THREAD_LIBS_INIT} ${CMAKE_DL_LIBS} $<$<PLATFORM_ID:Linux>:rt>)

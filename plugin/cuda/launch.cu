@@ -27,6 +27,16 @@ bool IsAligned(const void* pointer) {
   return reinterpret_cast<uintptr_t>(pointer) % kPackBytes == 0;
 }
 
+#ifdef __CUDACC__  // The host emulation of the tests has its own.
+template <class Call>
+cudaError_t LaunchKernel(void (*kernel)(Call), Call call, dim3 grid, dim3 block,
+                         size_t shared_bytes, cudaStream_t stream) {
+  void* arguments[] = {&call};
+  return cudaLaunchKernel(reinterpret_cast<const void*>(kernel), grid, block, arguments,
+                          shared_bytes, stream);
+}
+#endif
+
 // Stops at the first launch that fails.
 class Stream {
  public:
@@ -34,9 +44,8 @@ class Stream {
 
   template <class Call>
   void Launch(void (*kernel)(Call), Call call, dim3 grid, unsigned threads, size_t shared_bytes) {
-    void* arguments[] = {&call};
     if (status_ != cudaSuccess) return;
-    status_ = cudaLaunchKernel(kernel, grid, dim3(threads), arguments, shared_bytes, stream_);
+    status_ = LaunchKernel(kernel, call, grid, dim3(threads), shared_bytes, stream_);
   }
 
   template <class Call>

@@ -28,8 +28,8 @@ class HostMemory:
         return None if like is None else self.read(buffer).view(like.dtype).reshape(like.shape)
 
     def workspace(self, size):
-        """Full of NaNs."""
-        return self.put(np.full(size, 255, np.uint8), shift=0) if size else None
+        """Full of ordinary numbers: the careful path would mend the harm of a stray NaN."""
+        return self.put(np.full(size, 0x3F, np.uint8), shift=0) if size else None
 
     def addresses(self, *buffers):
         return [None if buffer is None else self.address(buffer) for buffer in buffers]

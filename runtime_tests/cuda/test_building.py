@@ -10,6 +10,12 @@ from runtime_tests import builds
 from runtime_tests.cuda import building
 
 
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on PATH")
+def test_an_installation_with_nvcc_has_the_kernels():
+    """Otherwise the tests that need them would skip."""
+    assert cuda.is_built()
+
+
 def test_the_library_builds_alone_with_no_warning_and_exports_only_its_abi():
     library = building.built() / "libl2norm_cuda.so"
     exported = builds.run(

@@ -11,12 +11,11 @@ import numpy as np
 import pytest
 
 from l2norm import L2NormError, native, reference, spec
-from runtime_tests.cuda import emulation
-from runtime_tests.cuda.calls import as_bytes
+from runtime_tests.cuda import calls, emulation
 from runtime_tests.cuda.shapes import table_cases
 from runtime_tests.parity import values
 from runtime_tests.parity.backends.c_abi import problem_of
-from runtime_tests.parity.cases import SCALES, Case
+from runtime_tests.parity.cases import EPSILON_FORMS, SCALES, Case
 from runtime_tests.parity.measure import DIRECTIONS, assert_promise_kept, kernel_promise
 
 every_type = pytest.mark.parametrize("type_name", spec.TYPES)
@@ -26,7 +25,7 @@ LAYOUTS = [(9, 48, 1), (2, 20, 24), (2, 21, 5), (2, 66_000, 1), (1, 2100, 8), (1
 
 def assert_same_bits(first, second):
     for one, other in zip(first, second, strict=True):
-        np.testing.assert_array_equal(as_bytes(one), as_bytes(other))
+        np.testing.assert_array_equal(calls.as_bytes(one), calls.as_bytes(other))
 
 
 def both_directions(kernels, case, dy, x, scale):
@@ -99,7 +98,9 @@ def test_every_element_and_scale_at_its_own_exponent(kernels, type_name, shape):
             for size, span in [(shape, (low, high)), (shape, bounds), (shape[1], bounds)]
         )
         assert_contract(kernels, case, dy, x, scale)
-        assert_contract(kernels, case, dy, values.make(case)[1], scale)
+        for exponent in (-high // 4, 0, high // 4):
+            moderate = np.ldexp(rng.standard_normal(shape), exponent).astype(case.dtype)
+            assert_contract(kernels, case, dy, moderate, scale)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,6 +132,24 @@ def test_split_rows_that_need_care(kernels, type_name, shape):
     for direction in DIRECTIONS:
         case = Case(type_name, shape, (1,), scale="one")
         assert_promise_kept(kernels, [case], direction, ["huge", "not finite"])
+
+
+def _takes_the_careful_path(case, kind):
+    library, (dy, x, scale) = emulation.library(), values.make(case, kind)
+    library.emulator_take_integer_shuffles()
+    for upstream in (None, dy):
+        calls.call(library, calls.HostMemory(), case, upstream, x, scale)
+    return library.emulator_take_integer_shuffles() > 0
+
+
+@every_type
+def test_everyday_values_stay_on_the_fast_path(type_name):
+    """The careful path is right on any input, so it would hide both a fault and a slowdown."""
+    variety = zip(itertools.cycle(EPSILON_FORMS), itertools.cycle(SCALES))
+    for shape, kind in itertools.product(LAYOUTS, ["ordinary", "zero rows"]):
+        case = Case(type_name, shape, (1,), *next(variety))
+        assert not emulation.run(_takes_the_careful_path, case, kind), (case, kind)
+    assert emulation.run(_takes_the_careful_path, case, "not finite")
 
 
 def test_more_rows_than_the_workspace_holds_at_once(kernels):

@@ -1,5 +1,6 @@
 // Threads are fibers. A warp runs as far as it can before the next one starts, so a missing barrier
-// reads shared memory too early, and finds the NaNs that it was filled with.
+// reads shared memory too early, and finds the filling. That is an ordinary number, since the
+// careful path would mend the harm of a NaN.
 #include "device.h"
 
 #include <sanitizer/asan_interface.h>
@@ -9,6 +10,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
+#include <utility>
 #include <vector>
 
 #include "cuda/pack.cuh"
@@ -130,6 +132,8 @@ void RunBlock() {
 
 }  // namespace
 
+int64_t integer_shuffles = 0;
+
 uint64_t Exchange(uint64_t value, int mask) {
   Require(mask < kWarp, "a shuffle reaches outside its warp");
   current->mask = mask;
@@ -151,7 +155,7 @@ void RunGrid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<voi
   for (unsigned y = 0; y < grid.y; ++y) {
     for (unsigned x = 0; x < std::min(grid.x, max_blocks); ++x) {
       blockIdx = {InTurn(x, grid.x), InTurn(y, grid.y), 0};
-      std::memset(static_cast<void*>(shared_memory), 0xff, shared_bytes);
+      std::memset(static_cast<void*>(shared_memory), 0x3f, shared_bytes);
       RunBlock();
     }
   }
@@ -177,6 +181,8 @@ void emulator_reverse(bool reverse) { emulator::reversed = reverse; }
 
 // Runs only that many blocks of each row of a grid.
 void emulator_limit_blocks(unsigned count) { emulator::max_blocks = count; }
+
+int64_t emulator_take_integer_shuffles() { return std::exchange(emulator::integer_shuffles, 0); }
 
 int emulator_table_size() { return l2norm::cuda::LaunchTableSize(); }
 int emulator_table_row(const l2norm_problem* problem) {

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <type_traits>
 
 #undef __forceinline__
 #define __forceinline__ inline
@@ -28,6 +29,9 @@ uint64_t Exchange(uint64_t value, int mask);
 // Wait for the whole block, then tell whether any thread voted true.
 bool Barrier(bool vote);
 
+// Only the careful path shuffles integers, so this shows whether it ran.
+extern int64_t integer_shuffles;
+
 }  // namespace emulator
 
 inline void __syncthreads() { emulator::Barrier(false); }
@@ -36,6 +40,7 @@ inline void __syncwarp() { emulator::Exchange(0, 0); }
 
 template <class Value>
 Value __shfl_xor_sync(unsigned /*all lanes*/, Value value, int mask) {
+  if constexpr (std::is_integral_v<Value>) ++emulator::integer_shuffles;
   uint64_t bits = 0;
   std::memcpy(&bits, &value, sizeof value);
   bits = emulator::Exchange(bits, mask);
@@ -47,11 +52,10 @@ Value __shfl_xor_sync(unsigned /*all lanes*/, Value value, int mask) {
 inline uint4 __ldg(const uint4* source) { return *source; }
 inline void __stwb(uint4* target, uint4 value) { *target = value; }
 
-// More specialised than the runtime's own template, so launches come here.
 template <class Call>
-cudaError_t cudaLaunchKernel(void (*kernel)(Call), dim3 grid, dim3 block, void** arguments,
-                             size_t shared_bytes, cudaStream_t /*stream*/) {
-  emulator::RunGrid(grid, block, shared_bytes, [&] { kernel(*static_cast<Call*>(arguments[0])); });
+cudaError_t LaunchKernel(void (*kernel)(Call), Call call, dim3 grid, dim3 block,
+                         size_t shared_bytes, cudaStream_t /*stream*/) {
+  emulator::RunGrid(grid, block, shared_bytes, [&] { kernel(call); });
   return cudaSuccess;
 }
 
