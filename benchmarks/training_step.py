@@ -103,7 +103,8 @@ def measure(size: Size, threads: int) -> list[str]:
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
             peaks = pool.starmap(peak_megabytes, cases, chunksize=1)
         steps = {case[2]: open_step(*case) for case in cases}
-    np.testing.assert_allclose(*([step() for _ in range(5)] for step in steps.values()), rtol=1e-4)
+    losses = [[step() for _ in range(5)] for step in steps.values()]
+    np.testing.assert_allclose(losses[0], losses[1], rtol=1e-4)
     ours, stock = (1e3 * timing.median for timing in time_interleaved(steps).values())
     times = [f"{ours:.2f} ms", f"{stock:.2f} ms", f"{stock / ours:.2f}x"]
     return [" x ".join(map(str, size)), *times, *(f"{peak:.0f} MB" for peak in peaks)]

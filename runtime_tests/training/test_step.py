@@ -213,6 +213,17 @@ def test_a_loss_may_have_parameters_and_a_model_may_set_its_own(tmp_path):
     np.testing.assert_allclose(trainer.state["loss/1.weight"], loss[1].weight.detach(), atol=1e-6)
 
 
+def test_a_model_that_changes_between_traces_is_refused(tmp_path):
+    activations = iter([torch.sin, torch.cos])
+    with pytest.raises(L2NormError, match="from one call to the next"):
+        export(
+            nn.Linear(4, 3),
+            torch.ones(5, 4),
+            tmp_path,
+            loss=lambda y: next(activations)(y / norm(y)).sum(),
+        )
+
+
 def test_a_wrong_translation_is_caught(tmp_path, monkeypatch):
     monkeypatch.setattr(decompositions, "_WITH_SAVED_OUTPUTS", [])
     with pytest.raises(L2NormError, match="'gradient/weight' is not PyTorch's"):

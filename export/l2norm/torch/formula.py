@@ -22,7 +22,7 @@ class _Rows(NamedTuple):
 def _exponent(tensor: Tensor, axes: Sequence[int], at_least: float = 0.0) -> Tensor:
     """That of each row's largest magnitude, or 0 for a zero row."""
     limits, magnitudes = torch.finfo(tensor.dtype), tensor.abs()
-    peak = (magnitudes.amax if tensor.numel() else magnitudes.sum)(axes, keepdim=True)
+    peak = (magnitudes.amax if tensor.numel() else magnitudes.sum)(list(axes), keepdim=True)
     peak = peak.clamp_min(at_least)
     return peak.clamp(limits.tiny, limits.max / 4).log2().floor().masked_fill(peak == 0, 0)
 
@@ -36,7 +36,7 @@ def _measure(
     unit = exponent.exp2()
 
     x = x / unit
-    squares = x.square().sum(axes, keepdim=True) + (root_epsilon / unit).square()
+    squares = x.square().sum(list(axes), keepdim=True) + (root_epsilon / unit).square()
     zero = squares == 0
     # The root is kept away from 0, where its derivative would turn a masked 0 into NaN.
     root = squares.masked_fill(zero, 1).sqrt()
@@ -72,7 +72,9 @@ def backward(
         factor = scale.reshape(spread_shape(scale.shape, x.shape, axes))
         dscale = [(dy * y).sum_to_size(factor.shape).reshape(scale.shape).to(scale.dtype)]
         upstream = upstream * factor
-    along = (upstream * (rows.x / rows.n)).sum(axes, keepdim=True).masked_fill(rows.constant_d, 0)
+    along = (
+        (upstream * (rows.x / rows.n)).sum(list(axes), keepdim=True).masked_fill(rows.constant_d, 0)
+    )
     # In two steps, since the whole power of two may be out of range where dx is not.
     shift = dy_exponent - rows.exponent
     half = (shift / 2).floor()

@@ -1,6 +1,7 @@
 """`normalize`: everything that `torch.nn.functional.normalize` accepts, mapped onto the op."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +32,11 @@ def normalize(
     `dim`: flat, in the shape of those axes, or in a shape that broadcasts along them.
     """
     if has_torch_function_variadic(input, out, scale):
-        extras = {"sum_epsilon": sum_epsilon, "norm_epsilon": norm_epsilon, "scale": scale}
+        extras: dict[str, Any] = {
+            "sum_epsilon": sum_epsilon,
+            "norm_epsilon": norm_epsilon,
+            "scale": scale,
+        }
         return handle_torch_function(
             normalize, (input, out, scale), input, p=p, dim=dim, eps=eps, out=out, **extras
         )

@@ -41,7 +41,7 @@ def _record(op_type: str, inputs: list[Any], axes: Sequence[int], *epsilons: flo
         outputs=[OpSchema.FormalParameter(name, "T") for name in spec.SIGNATURES[op_type][1]],
         type_constraints=[("T", [f"tensor({inputs[0].dtype.name.lower()})"], "")],
         attributes=[
-            OpSchema.Attribute(attribute.name, OpSchema.AttrType(attribute.type.value), "")
+            OpSchema.Attribute(attribute.name, getattr(OpSchema.AttrType, attribute.type.name), "")
             for attribute in ir.convenience.convert_attributes(attributes)
         ],
     )
@@ -78,7 +78,8 @@ def symbolic_node(x: Tensor, scale: Tensor | None, axes: Sequence[int], *epsilon
 
 
 def _torchscript_node(graph: Any, x: Any, scale: Any, *constants: Any) -> Any:
-    axes, *epsilons = map(symbolic_helper._parse_arg, constants, ("is", "f", "f", "f"))
+    axes = symbolic_helper._parse_arg(constants[0], "is")
+    epsilons = [symbolic_helper._parse_arg(constant, "f") for constant in constants[1:]]
     op_type, inputs = _forward_node(x, None if scale.node().mustBeNone() else scale)
     onnx_type = spec.TYPES[kernels.type_name(x.type().dtype() or torch.float32)]
     suffixes = {list: "i", int: "i", float: "f", str: "s"}

@@ -58,7 +58,7 @@ def _pool_by_convolution(node: ir.Node) -> None:
         attributes.get_ints("pads", ())
     )
     is_uniform = not attributes.get_int("ceil_mode", 0) and (
-        not pads or attributes.get_int("count_include_pad", 0)
+        not pads or attributes.get_int("count_include_pad") == 1
     )
     if not (is_uniform and isinstance(channels, int) and x and x.dtype):
         raise L2NormError(

@@ -119,7 +119,7 @@ def _average_pool_backward(
     geometry = [_per_axis(values, 2) for values in (size, stride or size, padding)]
 
     def pool(eye: Tensor, axis: int) -> Tensor:
-        return torch.avg_pool1d(eye, *(v[axis] for v in geometry), ceil_mode, count_include_pad)
+        return aten.avg_pool1d(eye, *([v[axis]] for v in geometry), ceil_mode, count_include_pad)
 
     return _pooled_back(dy, x, pool)
 

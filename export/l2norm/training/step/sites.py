@@ -15,10 +15,12 @@ import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from l2norm import spec
+from l2norm.errors import L2NormError
 from l2norm.exporter import weights
 from l2norm.graph import Refusal, fuse_model, our_nodes, read_attributes
 from l2norm.torch import normalize, ops
@@ -65,6 +67,7 @@ def _floats(*trees: Any) -> list[Tensor]:
 
 @dataclass
 class Plan:
+    functions: list[Any] = field(default_factory=list)  # what the first trace called
     recipes: dict[int, Recipe] = field(default_factory=dict)  # by the call that they replace
     operands: set[Operand] = field(default_factory=set)
     targets: dict[int, int] = field(default_factory=dict)  # the operand that a call overwrites
@@ -78,9 +81,15 @@ class _NumberedCalls(TorchFunctionMode):
         self.call = -1
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if get_proxy_mode() is None:  # the tracer's own bookkeeping
+            return func(*args, **kwargs or {})
         self.call += 1
-        func, kwargs = _SPELLED_OUT.get(func, func), kwargs or {}
+        func = _SPELLED_OUT.get(func, func)
+        args, kwargs = tree_map_only(Tensor, self.seen_as, (args, kwargs or {}))
         return self.handle(func, lambda: func(*args, **kwargs), _floats(args, kwargs))
+
+    def seen_as(self, tensor: Tensor) -> Tensor:
+        return tensor
 
     def handle(self, func: Any, run: Callable[[], Any], operands: list[Tensor]) -> Any:
         raise NotImplementedError
@@ -92,6 +101,7 @@ class Recorder(_NumberedCalls):
     def __init__(self) -> None:
         super().__init__()
         self.copies: list[Tensor] = []
+        self._functions: list[Any] = []
         self._copied: dict[tuple[Tensor, int], int] = {}
         self._operands: dict[int, Operand] = {}  # by copy: its first use
         self._results: dict[int, int] = {}  # by copy: the call that gave it
@@ -99,11 +109,7 @@ class Recorder(_NumberedCalls):
         self._custom: dict[Tensor, Tensor] = {}  # an autograd function's result -> its stand-in
         self._aliases: dict[Tensor, tuple[Tensor, int]] = {}  # stand-in -> (original, version)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(Tensor, self._hide_custom_gradient, (args, kwargs))
-        return super().__torch_function__(func, types, args, kwargs)
-
-    def _hide_custom_gradient(self, tensor: Tensor) -> Tensor:
+    def seen_as(self, tensor: Tensor) -> Tensor:
         """An autograd function may pass its input on and still change the gradient."""
         if not isinstance(tensor.grad_fn, BackwardCFunction) or tensor.grad_fn.name() == _OURS:
             return tensor
@@ -124,6 +130,7 @@ class Recorder(_NumberedCalls):
         return index
 
     def handle(self, func: Any, run: Callable[[], Any], operands: list[Tensor]) -> Any:
+        self._functions.append(func)
         copies = [self._copy(operand) for operand in operands]
         result = run()
         self._pass_on_changes()
@@ -162,7 +169,7 @@ class Recorder(_NumberedCalls):
         results = {values[copy]: call for copy, call in reversed(self._results.items())}
         operands = {values[copy]: use for copy, use in reversed(self._operands.items())}
         plan, rewritten = (
-            Plan(targets=self._targets, refusals=report.refusals),
+            Plan(self._functions, targets=self._targets, refusals=report.refusals),
             {site.name for site in report.sites},
         )
         for node in (node for node in our_nodes(model) if node.name in rewritten):
@@ -219,6 +226,8 @@ class Substituter(_NumberedCalls):
         self._kept: dict[Operand, Tensor] = {}
 
     def handle(self, func: Any, run: Callable[[], Any], operands: list[Tensor]) -> Any:
+        if self._plan.recipes and self._plan.functions[self.call : self.call + 1] != [func]:
+            raise L2NormError("the model runs other operators from one call to the next")
         for position, operand in enumerate(operands):
             if (self.call, position) in self._plan.operands:
                 # A copy, since `x /= norm` overwrites x. The exporter drops it.
