@@ -12,7 +12,7 @@ from l2norm import spec
 from l2norm.bench.models import operator_model
 from l2norm.graph import add_functions
 from l2norm.graph.fallback import STYLE, Style
-from runtime_tests.graph.support import run
+from runtime_tests.graph.support import op_types, run
 from runtime_tests.parity import measure
 from runtime_tests.parity.backends.onnx_file import OnnxFile, OnnxReference, OnnxRuntime, model_of
 from runtime_tests.parity.cases import Case, sample
@@ -88,6 +88,20 @@ def test_nan_and_infinity_stay_in_their_rows(scale, style):
     feeds = {"X": np.array([[np.nan, 1], [np.inf, 1], [0, 2]], np.float32).T.copy()}
     (y,) = run(model, feeds | ({"S": np.ones(1, np.float32)} if scale else {}))
     np.testing.assert_array_equal(y.T, [[np.nan, np.nan], [np.nan, 0], [0, 1]])
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes", "is_one_pass"),
+    [
+        ((64, 128), (1,), False),
+        ((64, 128), (0,), True),
+        ((2**16, 128), (1,), True),
+        ((4, 2**21), (1,), False),
+    ],
+)
+def test_squares_are_stored_only_where_that_is_faster(shape, axes, is_one_pass):
+    model = operator_model(spec.FORWARD, "float32", shape, spec.Attributes(axes))
+    assert ("ReduceSumSquare" in op_types(model.functions[0])) == is_one_pass
 
 
 def test_scaled_zero_row_under_the_smallest_epsilon():

@@ -140,6 +140,33 @@ def test_stale_annotations_do_not_prove_a_match():
     assert not l2norm.fuse(model)[1].sites
 
 
+def test_stale_size_of_one_does_not_hide_a_broadcast():
+    body = "u = Concat<axis=0>(x, x) n = ReduceL2<axes=[-1], keepdims=0>(u) y = Div(u, n)"
+    model = parse(body, "float[b, 4] x", "float[?, 4] y")
+    model.graph.value_info.append(helper.make_tensor_value_info("u", 1, [1, 4]))
+    assert not l2norm.fuse(model)[1].sites
+
+
+@pytest.mark.parametrize("last_step", ["Relu", "Transpose<perm=[0, 1, 2]>"])
+def test_computed_size_is_known_by_its_name(last_step):
+    """As PyTorch exports `F.normalize` after pooling or resizing an image of any size."""
+    body = f"""c = Concat<axis=0>(x, x) u = {last_step}(c) n = ReduceL2<axes=[-1]>(u)
+        k = Shape<end=1>(x) h = Add(k, k) rest = Constant<value_ints=[3, 4]>()
+        t = Concat<axis=0>(h, rest) d = Expand(n, t) y = Div(u, d)"""
+    model = parse(body, y="float[?, 3, 4] y")
+    assert not l2norm.fuse(model)[1].sites
+    model.graph.value_info.extend(helper.make_tensor_value_info(v, 1, ["2*b", 3, 4]) for v in "ud")
+    assert op_types(fuse_checked(model)[0].graph)[-1] == spec.FORWARD
+
+
+def test_body_that_reuses_the_name_of_the_normalised_tensor():
+    body = f"""{NORM} a = Mul(x, two) z = Exp(x) k = Constant<value_int=2>() y = Loop(k, "", z) <
+        body = g (int64 i, bool go, float[b, 3, 4] x) => (bool on, float[b, 3, 4] w) {{
+            on = Identity(go) u = Div(a, n) w = Add(u, x) }}>"""
+    model = parse(body)
+    assert fuse_checked(model, make_feeds(model, batch=2))[1].sites
+
+
 def test_type_is_found_after_an_unknown_operator():
     model = parse(
         "u = com.microsoft.Gelu(x) n = ReduceL2<axes=[-1]>(u) d = Max(n, eps) "

@@ -81,6 +81,8 @@ class Chain:
             lambda: ("ReduceSum", self.op("Pow", x, self.constant(2))),
             lambda: ("ReduceSumSquare", x),
         )
+        if reduction == "ReduceSum" and self.rng.random() < 0.2:
+            terms = self.either("Mul", terms, self.constant(2))
         total = self.guard(self.op(reduction, terms, axes, keepdims=self.keep))
         return self.pick(
             lambda: self.op("Sqrt", total), lambda: self.op("Pow", total, self.constant(0.5))

@@ -15,6 +15,7 @@ PLAIN, CHANNEL, TWO_AXES = Attributes(), Attributes((1,)), Attributes((-2, -1))
 CLAMPED, ADDED = Attributes(min_norm=0.25), Attributes(norm_epsilon=0.25)
 INSIDE, CLAMPED_INSIDE = Attributes(sum_epsilon=0.25), Attributes(min_norm=0.5)
 DROPPED = "n = ReduceL2<axes=[-1], keepdims=0>(x)"
+INVERSE = f"{DROPPED} r = Reciprocal(n)"
 DIVIDE = "y = Div(x, d)"
 INVERT = "r = Reciprocal(d) y = Mul(r, x)"
 
@@ -91,6 +92,11 @@ SPELLINGS = {
         f"f = Flatten(x) n = ReduceL2<axes=[1]>(f) d = Unsqueeze(n, last) {DIVIDE}",
         TWO_AXES,
     ),
+    "axis_from_remainder": (
+        f"{DROPPED} rank = Constant<value_ints=[3]>() a = Mod(last, rank) d = Unsqueeze(n, a) "
+        f"{DIVIDE}",
+        PLAIN,
+    ),
     "transposed": (
         "t = Transpose<perm=[0, 2, 1]>(x) n = ReduceL2<axes=[2]>(t) "
         f"d = Transpose<perm=[0, 2, 1]>(n) {DIVIDE}",
@@ -99,6 +105,22 @@ SPELLINGS = {
     "einsum": (
         f's = Einsum<equation="...d,...d->...">(x, x) n = Sqrt(s) d = Unsqueeze(n, last) {DIVIDE}',
         PLAIN,
+    ),
+    "einsum_without_result": (
+        f's = Einsum<equation="...d,...d">(x, x) n = Sqrt(s) d = Unsqueeze(n, last) {DIVIDE}',
+        PLAIN,
+    ),
+    "einsum_of_squares": (
+        'q = Mul(x, x) s = Einsum<equation="btd->bd">(q) n = Sqrt(s) '
+        f"d = Unsqueeze(n, second) {DIVIDE}",
+        CHANNEL,
+    ),
+    "einsum_multiplies": (f'{INVERSE} y = Einsum<equation="btd,bt->btd">(x, r)', PLAIN),
+    "einsum_multiplies_last": (f'{INVERSE} y = Einsum<equation="...,...d->...d">(r, x)', PLAIN),
+    "mean_times_length": (
+        "q = Mul(x, x) m = ReduceMean<axes=[-1]>(q) s = Mul(m, four) t = Add(s, eps) "
+        f"d = Sqrt(t) {DIVIDE}",
+        INSIDE,
     ),
     "row_times_column": (
         "r = Unsqueeze(x, third) c = Unsqueeze(x, last) p = MatMul(r, c) s = Squeeze(p, last) "
@@ -122,6 +144,16 @@ NEAR_MISSES = {
     "fourth_power": (f"q = Pow(x, four) s = ReduceSum(q, last) d = Sqrt(s) {DIVIDE}", "p=4"),
     "mean": (f"q = Mul(x, x) s = ReduceMean<axes=[-1]>(q) d = Sqrt(s) {DIVIDE}", "RMSNorm"),
     "mean_by_hand": (f"{SUM} m = Div(s, four) d = Sqrt(m) {DIVIDE}", "RMSNorm"),
+    "mean_of_scaled_squares": (
+        f"q = Mul(x, x) m = Div(q, four) s = ReduceSum(m, last) d = Sqrt(s) {DIVIDE}",
+        "RMSNorm",
+    ),
+    "einsum_sums_too": (f'{INVERSE} y = Einsum<equation="btd,bt->bd">(x, r)', "more than multiply"),
+    "einsum_along_other_axes": (
+        "n = ReduceL2<axes=[0, 2], keepdims=0>(x) r = Reciprocal(n) "
+        'y = Einsum<equation="btd,b->btd">(x, r)',
+        "other axes",
+    ),
     "no_root": (f"{SUM} y = Div(x, s)", "power -2"),
     "times_norm": (f"{NORM} y = Mul(x, n)", "power 1"),
     "other_tensor": (f"{NORM} z = Add(x, one) y = Div(z, n)", "another tensor"),
@@ -173,6 +205,29 @@ SCALES = {
     "on_the_norm": ("m = Mul(n, four) d = Max(m, one) y = Div(x, d)", SCALED),
     "expanded": ("u = Div(x, n) h = Shape(u) e = Expand(g4, h) y = Mul(e, u)", SCALED),
     "after_copies": ("u = Div(x, n) v = Identity(u) w = Cast<to=1>(v) y = Mul(w, g4)", SCALED),
+    "shape_read_before_a_copy": (
+        "u = Div(x, n) v = Identity(u) k = Size(u) s = Cast<to=1>(k) y = Mul(v, s)",
+        ["Size", "Cast", *SCALED],
+    ),
+    "on_the_sum": (
+        "s = Mul(n, n) m = Mul(s, four) t = Add(m, eps) d = Sqrt(t) y = Div(x, d)",
+        SCALED,
+    ),
+    "on_the_squares": (
+        "h = Mul(half, x) q = Mul(h, x) p = Add(q, eps) m = Mul(p, four) s = ReduceSum(m, last) "
+        "d = Sqrt(s) y = Div(x, d)",
+        SCALED,
+    ),
+    "rounded_to_half": (
+        "c = Constant<value_float=0.1234>() h = Cast<to=10>(c) s = Cast<to=1>(h) "
+        "u = Div(x, n) y = Mul(u, s)",
+        SCALED,
+    ),
+    "einsum_with_other_factor": (
+        "v = Mul(x, g3) r = Reciprocal(n) s = Squeeze(r, last) "
+        'y = Einsum<equation="btd,bt->btd">(v, s)',
+        [spec.FORWARD, "Mul"],
+    ),
     "by_one": ("u = Div(x, n) y = Mul(u, one)", [spec.FORWARD]),
     "other_axis": ("u = Div(x, n) y = Mul(u, g3)", [spec.FORWARD, "Mul"]),
     "other_axis_over_norm": ("r = Div(g3, n) y = Mul(x, r)", [spec.FORWARD, "Mul"]),
@@ -203,7 +258,7 @@ def test_near_miss_stays_and_is_explained(name):
 @pytest.mark.parametrize("name", SCALES)
 def test_scale_is_taken_in_where_it_fits(name):
     body, expected = SCALES[name]
-    fused, report = fuse_checked(parse(f"{NORM} {body}"))
+    fused, report = fuse_checked(parse(f"{NORM} {body}" if "(n" in body or "n)" in body else body))
     assert op_types(fused.graph) == expected
     assert not report.refusals
 
@@ -250,6 +305,19 @@ def test_float16_keeps_the_epsilon_from_before_the_cast(epsilon, expected, opset
     for kernel in (False, True):
         (y,) = run(fused, {"x": np.array([[0, 0], [6e4, 6e4]], np.float16)}, kernel)
         np.testing.assert_array_equal(y, np.array([[0, 0], [0.5**0.5] * 2], np.float16))
+
+
+def test_float16_where_may_round_its_threshold():
+    body = f"""{NORM} e = Constant<value_float=1e-3>() w = Cast<to=1>(n) c = Less(w, e)
+        h = Constant<value=float16 {{5145}}>() d = Where(c, h, n) {DIVIDE}"""  # the bits of 1e-3
+    _, report = l2norm.fuse(parse(body, "float16[2, 2] x", "float16[2, 2] y"))
+    assert report.sites[0].attributes.min_norm == 1e-3
+
+
+def test_constants_are_computed_in_float32():
+    lost = "t = Constant<value_float=1e-9>() a = Add(one, t) e = Sub(a, one)"
+    _, report = l2norm.fuse(parse(f"{lost} {NORM} d = Add(n, e) {DIVIDE}"))
+    assert report.sites[0].attributes == PLAIN
 
 
 def test_epsilon_that_float32_cannot_hold_is_refused():

@@ -11,8 +11,6 @@ from l2norm.graph.nodes import all_nodes, node_name, opset_imports, subgraphs, u
 
 MAX_NODES = 2_000_000  # with a function's body counted once for each call
 MAX_NESTING = 24  # control-flow bodies and function calls inside one another
-# What ONNX Runtime writes, in a file that it optimised, for each custom domain that it has loaded.
-_ANY_VERSION = 1000
 
 
 def from_proto(proto: onnx.ModelProto) -> ir.Model:
@@ -44,11 +42,7 @@ def check_model(model: ir.Model) -> None:
     """Refuse a model that is past the limits, or that uses our domain in a way we do not know."""
     _check_limits(model)
     for imports in opset_imports(model):
-        if spec.VERSION < (version := imports.get(spec.DOMAIN, 0)) != _ANY_VERSION:
-            raise L2NormError(
-                f"the model uses version {version} of {spec.DOMAIN}, and this release knows "
-                f"version {spec.VERSION}: upgrade l2norm"
-            )
+        spec.check_version(imports.get(spec.DOMAIN, 0))
     for node in all_nodes(model):
         if node.domain == spec.DOMAIN:
             _check_signature(node)

@@ -21,6 +21,7 @@ _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
     "Exp": np.exp,
     "Max": lambda *arrays: reduce(np.maximum, arrays),
     "Min": lambda *arrays: reduce(np.minimum, arrays),
+    "Mod": np.mod,
     "Mul": np.multiply,
     "Neg": np.negative,
     "Pow": lambda a, b: np.power(a, b).astype(a.dtype),
@@ -38,10 +39,18 @@ FOLDABLE = frozenset(_ARITHMETIC) | _KEEP_VALUES | _REARRANGE | CASTS | {"Consta
 
 
 def working_array(array: np.ndarray, dtype: ir.DataType) -> np.ndarray:
-    """Floats are held as doubles and never rounded, so an epsilon outlives a cast to 16 bits."""
+    """Floats are held as doubles and not rounded to 16 bits, so an epsilon outlives that cast."""
     if array.dtype == object:
         return array
+    if dtype == ir.DataType.FLOAT:
+        array = array.astype(np.float32)
     return array.astype(np.float64 if dtype.is_floating_point() else dtype.numpy())
+
+
+@np.errstate(all="ignore")
+def rounded(array: np.ndarray | float, dtype: ir.DataType) -> np.ndarray:
+    """What the model holds in place of a working array of floats."""
+    return np.asarray(array).astype(dtype.numpy()).astype(np.float64)
 
 
 def is_symbolic(array: np.ndarray | None) -> bool:
@@ -118,7 +127,7 @@ def evaluate(
     try:
         if op_type == "ConstantOfShape":
             fill = attributes["value"].numpy().reshape(()) if attributes else np.zeros(())
-            result = np.broadcast_to(working_array(fill, dtype), shape or ())
+            result = np.broadcast_to(fill, shape or ())
         elif first is None:
             return None
         elif op_type in CASTS:
@@ -129,7 +138,7 @@ def evaluate(
             result = first.reshape(shape)
         elif len(known) < len(inputs):
             return None
-        elif op_type in _ARITHMETIC:
+        elif op_type in _ARITHMETIC and not attributes.get("fmod"):
             result = _arithmetic(op_type, known)
         elif shape is not None and op_type in _REARRANGE:
             result = _rearrange(op_type, known, attributes)
@@ -137,4 +146,4 @@ def evaluate(
             return None
     except (ArithmeticError, LookupError, TypeError, ValueError):
         return None  # the node is invalid, which is for the runtime to report
-    return None if result is None else _settle(result)
+    return None if result is None else working_array(_settle(result), dtype)

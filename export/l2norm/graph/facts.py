@@ -32,6 +32,7 @@ _OPEN_END = 10**9  # the least that an exporter (tf2onnx) writes for a slice wit
 _READABLE = frozenset(
     map(ir.DataType, (*spec.TYPES.values(), ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL))
 )
+_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 # Operator -> which of its inputs is the shape of its output.
 _SHAPE_INPUT = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1}
 
@@ -74,6 +75,11 @@ def _tensor_type(value: ir.Value) -> _Inferred:
     if value.shape is None:
         return dtype, None
     return dtype, tuple(_dim(dim if isinstance(dim, int) else dim.value) for dim in value.shape)
+
+
+def is_unnamed(dim: Dim | None) -> bool:
+    """Whether a size has no name but the one that we gave it."""
+    return dim is None or (isinstance(dim, str) and dim.startswith("#"))
 
 
 def _dim(dim: Dim | None) -> Dim | None:
@@ -153,13 +159,18 @@ def _reshaped(source: Shape | None, target: Sequence[Any], keep_zero: bool) -> t
 class Facts:
     """Filled in topological order: `add_input` and `add_tensor` first, then `add_node`."""
 
-    def __init__(self, opset: int) -> None:
+    def __init__(self, opset: int, inputs: Sequence[ir.Value]) -> None:
         self._opset = opset
         self._known: dict[ir.Value | None, Fact] = {None: _ABSENT}
         self._computed: dict[Hashable, list[Fact]] = {}
         self._literals: dict[Hashable, Fact] = {}
         self._inferred: dict[Hashable, list[_Inferred]] = {}
         self._numbers = count()
+        self._is_dynamic = False
+        for value in inputs:
+            self.add_input(value)
+        shapes = (self[value].shape for value in inputs)
+        self._is_dynamic = any(s is None or str in map(type, s) for s in shapes)
 
     def __getitem__(self, value: ir.Value | None) -> Fact:
         if value not in self._known:  # only the file can tell us about it
@@ -208,9 +219,7 @@ class Facts:
             return
         elif node.op_type == "Constant":
             self._add_constant(node.outputs[0], attributes)
-        elif (node.op_type == "Identity" or self.is_whole_slice(node)) and inputs[
-            0
-        ].shape is not None:
+        elif self.is_copy(node) and inputs[0].shape is not None:
             self[node.outputs[0]] = inputs[0]
         else:
             settings = tuple((name, _hashable(value)) for name, value in attributes.items())
@@ -224,10 +233,10 @@ class Facts:
                 ]
             self._known.update(zip(node.outputs, self._computed[key], strict=True))
 
-    def is_whole_slice(self, node: ir.Node) -> bool:
-        """Whether a standard node is `x[:]`, which exporters write for each colon in an index."""
+    def is_copy(self, node: ir.Node) -> bool:
+        """Whether a standard node is an Identity, or the Slice that exporters write for `x[:]`."""
         if node.op_type != "Slice" or len(node.inputs) < 3:
-            return False
+            return node.op_type == "Identity"
         starts, ends, *rest = (self[value].ints for value in node.inputs[1:])
         steps = rest[1] if len(rest) == 2 and node.inputs[4] is not None else [1]
         if not (starts and ends and steps) or any(starts) or set(steps) != {1}:
@@ -249,17 +258,19 @@ class Facts:
         """The file's own annotations go stale when it is edited, so they only fill the gaps."""
         dtype, shape = inferred
         declared_dtype, declared = _tensor_type(value)
-        if shape is None:
-            shape = declared
-        elif declared is not None and len(declared) == len(shape):
-            shape = tuple(
-                theirs if ours is None else ours
-                for ours, theirs in zip(shape, declared, strict=True)
-            )
+        if shape is None and declared is not None:
+            shape = (None,) * len(declared)
+        if shape is not None and declared is not None and len(declared) == len(shape):
+            shape = tuple(map(self._merge_dim, shape, declared))
         if shape is None:
             return dtype or declared_dtype, None
         named = tuple(f"#{next(self._numbers)}" if dim is None else dim for dim in shape)
         return dtype or declared_dtype, named
+
+    def _merge_dim(self, inferred: Dim | None, declared: Dim | None) -> Dim | None:
+        # A model that was made dynamic after export still says 1, which would hide a broadcast.
+        is_usable = declared is not None and not (declared == 1 and self._is_dynamic)
+        return declared if is_usable and is_unnamed(inferred) else inferred
 
     def _infer(
         self, operation: Hashable, node: ir.Node, attributes: Attributes, inputs: Sequence[Fact]
@@ -340,6 +351,14 @@ def _elements(fact: Fact) -> np.ndarray | None:
     return fact.data
 
 
+def _operand(fact: Fact, result: ir.DataType) -> np.ndarray | None:
+    """A 16-bit value that is widened again has been rounded, unless that would lose an epsilon."""
+    if fact.data is None or fact.dtype not in _HALVES or result in _HALVES:
+        return _elements(fact)
+    held = constants.rounded(fact.data, fact.dtype)
+    return np.where(np.abs(held) < np.finfo(np.float16).smallest_normal, fact.data, held)
+
+
 def _fold(op_type: str, attributes: Attributes, inputs: Sequence[Fact], result: Fact) -> Fact:
     """Add a node's contents to its result's type and shape."""
     if not inputs or op_type.startswith(_RANDOM_PREFIXES):
@@ -355,7 +374,7 @@ def _fold(op_type: str, attributes: Attributes, inputs: Sequence[Fact], result: 
     data = fill = None
     if op_type in constants.FOLDABLE and result.dtype in _READABLE:
         if (shape := _static(result.shape)) is not None:
-            arrays = [_elements(fact) for fact in inputs]
+            arrays = [_operand(fact, result.dtype) for fact in inputs]
             data = constants.evaluate(op_type, arrays, attributes, result.dtype, shape)
         elif op_type == "ConstantOfShape" or inputs[0].fill is not None:
             fills = [None if fact.fill is None else np.array(fact.fill) for fact in inputs]

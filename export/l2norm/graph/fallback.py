@@ -36,6 +36,7 @@ _OUTPUT_TYPE = "output_type"
 ZERO_GUARD_LOG2 = {ir.DataType.FLOAT: -75, ir.DataType.DOUBLE: -538}
 # An epsilon below this does not keep scale / d finite, so it does not stand in for that floor.
 _NEGLIGIBLE_EPSILON = 2.0**-100
+_UNCACHED_ELEMENTS, _SHORT_ROW = 2**22, 512
 
 
 class Style(Flag):
@@ -216,13 +217,16 @@ def _function(op_type: str, attributes: Sequence[ir.Attr], opset: int, style: St
 def common_style(nodes: Sequence[ir.Node]) -> Style:
     """The fastest style that is as accurate as each chain that these nodes replaced."""
     style = reduce(and_, (node.meta.get(STYLE, DEFAULT_STYLE) for node in nodes))
-    return style if any(map(_has_inner_axes, nodes)) else style & ~Style.SUM_IN_ONE_PASS
+    return style if any(map(_suits_one_pass, nodes)) else style & ~Style.SUM_IN_ONE_PASS
 
 
-def _has_inner_axes(node: ir.Node) -> bool:
-    axes = node.attributes["axes"].value or [-1]
-    rank = next((len(v.shape) for v in node.outputs[:1] if v.shape is not None), 0)
-    return -1 not in axes and rank - 1 not in axes
+def _suits_one_pass(node: ir.Node) -> bool:
+    """Over inner axes, or over so many short rows that their squares would not stay in cache."""
+    axes, shape = node.attributes["axes"].value or [-1], node.outputs[0].shape or ()
+    if -1 not in axes and len(shape) - 1 not in axes:
+        return True
+    sizes = [size if isinstance(size, int) else 1 for size in shape]
+    return math.prod(sizes) >= _UNCACHED_ELEMENTS and math.prod(sizes[-len(axes) :]) <= _SHORT_ROW
 
 
 @cache

@@ -1,6 +1,6 @@
 """Where each axis of the normalised tensor x has gone, in a tensor computed from x."""
 
-import re
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,9 +18,7 @@ class MismatchError(Exception):
 class Axis(NamedTuple):
     """One axis of a derived tensor."""
 
-    sources: tuple[
-        int, ...
-    ]  # the axes of x merged into it; none if the tensor is constant along it
+    sources: tuple[int, ...]  # the axes of x merged into it; none if the values do not vary
     size: Dim | None
 
     @property
@@ -36,6 +34,29 @@ def _positions(axes: Iterable[int], rank: int) -> list[int]:
     if not all(-rank <= axis < rank for axis in axes):
         raise MismatchError("an axis is out of range")
     return sorted({axis % rank for axis in axes})
+
+
+def _einsum_labels(equation: str, ranks: Sequence[int]) -> list[list[str | int]]:
+    """A label for each axis of each operand, and of the result. An ellipsis gives numbers."""
+    left, arrow, result = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if not arrow:
+        once = sorted(label for label in left if label.isalpha() and left.count(label) == 1)
+        result = "..." * ("..." in left) + "".join(once)
+    hidden = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
+    labels: list[list[str | int]] = []
+    for term, length in zip((*terms, result), (*hidden, max(hidden)), strict=True):
+        before, ellipsis, after = term.partition("...")
+        labels.append([*before, *range(-length if ellipsis else 0, 0), *after])
+    if [len(set(term)) for term in labels[:-1]] != list(ranks):
+        raise MismatchError("an Einsum takes a diagonal, or its ranks are not known")
+    return labels
+
+
+def _left_out(labels: Sequence[str | int], kept: Sequence[str | int]) -> list[int]:
+    if [label for label in labels if label in kept] != list(kept):
+        raise MismatchError("an Einsum reorders the axes")
+    return [position for position, label in enumerate(labels) if label not in kept]
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,15 +112,26 @@ class Layout:
         ]
         return self._with(kept), frozenset(s for i in taken for s in self.axes[i].sources)
 
-    def contract(self, equation: str) -> tuple["Layout", frozenset[int]]:
-        """As `reduce`, for an Einsum of a tensor with itself."""
-        terms = re.fullmatch(r"((?:\.\.\.)?(\w*)),\1->(?:\.\.\.)?(\w*)", equation.replace(" ", ""))
-        if terms and len(set(terms[2])) == len(terms[2]) and equation.count("...") in (0, 3):
-            labels, kept = terms[2], terms[3]
-            if [label for label in labels if label in kept] == list(kept):
-                axes = [i - len(labels) for i, label in enumerate(labels) if label not in kept]
-                return self.reduce(axes, keep=False)
-        raise MismatchError("an Einsum is not a plain sum of squares")
+    def count(self, summed: Iterable[int]) -> int | None:
+        """How many elements these axes of x hold, if that is fixed."""
+        sizes = [self.x_shape[axis] for axis in summed]
+        return None if str in map(type, sizes) else math.prod(map(int, sizes))
+
+    def contract(self, equation: str, operands: int) -> tuple["Layout", frozenset[int]]:
+        """As `reduce`, for an Einsum whose operands all have this layout."""
+        first, *others, result = _einsum_labels(equation, [len(self.axes)] * operands)
+        if any(other != first for other in others):
+            raise MismatchError("an Einsum is not a plain sum of squares")
+        return self.reduce(_left_out(first, result), keep=False)
+
+    def spread(self, equation: str, position: int, other_rank: int) -> "Layout":
+        """The layout for a Mul that does what an Einsum does with this operand and another."""
+        ranks = [other_rank] * 2
+        ranks[position] = len(self.axes)
+        *terms, result = _einsum_labels(equation, ranks)
+        if result != terms[1 - position]:
+            raise MismatchError("an Einsum does more than multiply by the norm")
+        return self.unsqueeze(_left_out(result, terms[position]))
 
     def transpose(self, permutation: Sequence[int] | None) -> "Layout":
         """The layout after Transpose."""

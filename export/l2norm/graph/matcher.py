@@ -95,11 +95,11 @@ class Matcher:
         operands = [value for value in step.inputs if value is not None]
         if step.op_type == "LpNormalization":
             return self._lp_normalization(step, *operands)
-        if step.op_type not in ("Mul", "Div"):
+        if step.op_type not in ("Mul", "Div") and (step.op_type, len(operands)) != ("Einsum", 2):
             self._tracer.trace(step)
             return None
         a, b = operands
-        orders = [(a, b), (b, a)] if step.op_type == "Mul" else [(a, b)]
+        orders = [(a, b)] if step.op_type == "Div" else [(a, b), (b, a)]
         for rule in (self._take_in_scale, self._divide_by_own_norm):
             for first, second in orders:
                 if match := rule(step, first, second):
@@ -118,7 +118,7 @@ class Matcher:
     def _take_in_scale(self, step: Step, y: ir.Value, scale: ir.Value) -> Match | None:
         """`y * scale` or `y / scale`, where y is normalised and nothing else reads it."""
         match = self._read_only_by(step, y)
-        if match is None or match.other_factors:
+        if match is None or match.other_factors or step.op_type == "Einsum":
             return None
         if step.op_type == "Div":
             scaled = match.times_constant(scale, self._facts, exponent=-1)
@@ -138,6 +138,8 @@ class Matcher:
             for factor in form.factors:
                 for misjudged in self._may_be_scale.pop(factor, ()):
                     self.refusals.pop(misjudged, None)
+            if step.op_type == "Einsum":
+                form = self._tracer.as_factor(step, other)
             return self._site(step, product, form.power(-1) if step.op_type == "Div" else form)
         return None
 
@@ -148,17 +150,13 @@ class Matcher:
         if node is None or not depth:
             return
         a, b = (value for value in node.inputs if value is not None)
-        inner = []
+        inner, divisor = [], self._facts[b].fill if node.op_type == "Div" else None
         if node.op_type == "Mul" and self._tracer.source(a) is not self._tracer.source(b):
             inner = [
                 product._replace(x=x, factors=(factor, *product.factors))
                 for x, factor in ((a, b), (b, a))
             ]
-        elif (
-            node.op_type == "Div"
-            and self._facts[b].shape == ()
-            and (divisor := self._facts[b].fill)
-        ):
+        elif divisor and self._tracer.view(a).layout.contains(self._facts[b].shape):
             inner = [product._replace(x=a, divisor=product.divisor * divisor)]
         for candidate in inner:
             yield from self._products(candidate, depth - 1)
@@ -191,7 +189,7 @@ class Matcher:
         if norm.min_norm == 2.0 ** ZERO_GUARD_LOG2[stash] and not norm.norm_epsilon:
             norm = replace(norm, min_norm=0.0)  # written by unfuse
         attributes = spec.Attributes(layout.spell(span), *map(_as_attribute, norm.epsilons))
-        style = Style.MULTIPLY_BY_INVERSE if step.op_type == "Mul" else Style.PLAIN
+        style = Style.MULTIPLY_BY_INVERSE if step.op_type in ("Mul", "Einsum") else Style.PLAIN
         if norm.in_one_pass:
             style |= Style.SUM_IN_ONE_PASS
         match = Match(x, attributes, dtype, stash, layout, style, coefficient)

@@ -127,10 +127,14 @@ class Names:
             for node in graph:
                 self._taken.update((node.name, *(value.name for value in node.outputs)))
 
-    def give(self, node: ir.Node, stem: str) -> ir.Node:
-        """Name a new node and its one output."""
-        while (name := f"{stem}_{node.op_type}_{self._count}") in self._taken:
+    def fresh(self, stem: str) -> str:
+        """A name that begins with the stem."""
+        while (name := f"{stem}_{self._count}") in self._taken:
             self._count += 1
         self._taken.add(name)
-        node.name = node.outputs[0].name = name
+        return name
+
+    def give(self, node: ir.Node, stem: str) -> ir.Node:
+        """Name a new node and its one output."""
+        node.name = node.outputs[0].name = self.fresh(f"{stem}_{node.op_type}")
         return node

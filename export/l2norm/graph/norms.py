@@ -8,11 +8,14 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from l2norm.graph.constants import rounded
 from l2norm.graph.layout import Layout, MismatchError
 
-_FLOAT32_MAX = 3.4e38  # exporters write "no upper bound" as the largest float
+# Exporters write "no upper bound" as the largest float.
+_FLOAT32_MAX, _FLOAT64_MAX = 3.4e38, 1.79e308
 MAX_FACTORS = 4
 TEST_MISUSED = "a test of the norm is used in another formula"
+MEAN = "it takes a mean and not a sum, as RMSNorm and LayerNorm do"
 DIFFERENT_NORMS = "it combines two different norms"
 
 
@@ -26,11 +29,18 @@ class View:
 
 @dataclass(frozen=True, slots=True)
 class Power:
-    """|x| ** exponent + offset."""
+    """coefficient * |x| ** exponent + offset."""
 
     layout: Layout
     exponent: float
+    coefficient: float = 1.0
     offset: float = 0.0
+
+    def times(self, constant: float) -> "Power":
+        """self * constant."""
+        if not 0 < constant < math.inf:
+            raise MismatchError(f"the squares are multiplied by {constant:g}")
+        return replace(self, coefficient=self.coefficient * constant, offset=self.offset * constant)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +77,14 @@ class Norm:
         """Whether this is a power of the bare norm."""
         return not (any(self.epsilons) or self.factors or self.replaces_zero)
 
+    @property
+    def _is_mean(self) -> bool:
+        """Whether the sum is divided by its length, or by one less, as a variance is."""
+        if self.exponent != 2 or not 0 < self.coefficient < 1:
+            return False
+        length = self.layout.count(self.summed)
+        return length is None or abs(1 / self.coefficient - length) <= 1 + length / 100
+
     def has_same_rows(self, other: "Norm") -> bool:
         """Whether both come from the same sums of squares."""
         return self.summed == other.summed and self.layout.is_like(other.layout)
@@ -87,6 +105,8 @@ class Norm:
     def power(self, exponent: float) -> "Norm":
         """self ** exponent."""
         self._need_no_factors()
+        if self._is_mean:
+            raise MismatchError(MEAN)
         if not exponent or not math.isfinite(exponent) or (self.coefficient < 0 and exponent % 1):
             raise MismatchError(f"the norm is raised to the power {exponent:g}")
         coefficient = self.coefficient**exponent
@@ -94,8 +114,6 @@ class Norm:
 
     def times(self, constant: float) -> "Norm":
         """self * constant."""
-        if constant != 1 and self.exponent == 2:
-            raise MismatchError("the sum of squares is scaled before the root, as in RMSNorm")
         if not 0 < abs(coefficient := self.coefficient * constant) < math.inf:
             raise MismatchError(f"the norm is multiplied by {constant:g}")
         return replace(self, coefficient=coefficient)
@@ -142,7 +160,7 @@ class Norm:
     def at_most(self, bound: float) -> "Norm":
         """min(self, bound)."""
         self._need_guardable(bound)
-        if bound >= (math.inf if self.in_double else _FLOAT32_MAX) or bound >= 1.79e308:
+        if bound >= (_FLOAT64_MAX if self.in_double else _FLOAT32_MAX):
             return self
         return self._floor(bound, is_floor=self.exponent < 0 and bound > 0)
 
@@ -163,16 +181,18 @@ class Threshold:
     is_below: bool
     weight: float = 1.0
 
-    def choose(self, below: float, above: Norm) -> Norm:
-        """where(norm < bound, below, above)."""
+    def choose(self, below: float, above: Norm, dtype: ir.DataType | None = None) -> Norm:
+        """where(norm < bound, below, above), with a result of this type."""
         if self.bound == 0 and self.norm.has_same_rows(above) and not math.isnan(below):
             return replace(above, replaces_zero=True)
         if self.bound == 0 or not self.norm.has_same_denominator(above):
             raise MismatchError("a Where tests one norm and picks another")
         least = (self.bound / self.norm.coefficient) ** (1 / self.norm.exponent)
-        if not math.isclose(below, above.coefficient * least**above.exponent, rel_tol=2e-7):
+        edge = above.coefficient * least**above.exponent
+        is_edge = dtype is not None and rounded(below, dtype) == rounded(edge, dtype)
+        if not (is_edge or math.isclose(below, edge, rel_tol=2e-7)):
             raise MismatchError("a Where replaces small norms by a value other than its threshold")
-        return above.at_least(below) if above.exponent > 0 else above.at_most(below)
+        return above.at_least(edge) if above.exponent > 0 else above.at_most(edge)
 
     def combine(self, norm: Norm, is_product: bool) -> Norm:
         """norm * self or norm + self, which is how tf2onnx writes a Where."""

@@ -1,5 +1,6 @@
 """Replaces what the matcher found, and removes what that leaves unused."""
 
+from collections import ChainMap
 from collections.abc import Sequence
 from functools import reduce
 
@@ -7,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from l2norm import spec
-from l2norm.graph.facts import Fact
+from l2norm.graph.facts import Fact, is_unnamed
 from l2norm.graph.fallback import STYLE
 from l2norm.graph.nodes import (
     STANDARD_DOMAINS,
@@ -28,7 +29,7 @@ def annotate(value: ir.Value, like: Fact) -> None:
     if value.type is None and like.dtype is not None:
         value.dtype = like.dtype
     if value.shape is None and like.shape is not None and not value.is_graph_output():
-        value.shape = ir.Shape([None if str(dim).startswith("#") else dim for dim in like.shape])
+        value.shape = ir.Shape([None if is_unnamed(dim) else dim for dim in like.shape])
 
 
 class Rewriter:
@@ -51,11 +52,24 @@ class Rewriter:
                     node.graph.remove(node)
                 elif node in self._survey.matches:
                     self._rewrite(node, self._survey.matches[node], graph is self._model.graph)
+            self._unshadow(graph, ChainMap())
         for value in self._released:
             if value.is_initializer() and not _is_used(value) and not value.is_graph_input():
                 assert value.graph is not None
                 del value.graph.initializers[value.name or ""]
         return self._rewritten
+
+    def _unshadow(self, graph: ir.Graph, outer: ChainMap[str | None, None]) -> None:
+        """A body may reuse an outer value's name, and our node in it may now need that value."""
+        names = outer.new_child()
+        for value in (*graph.inputs, *graph.initializers.values()):
+            if value.name in outer:
+                value.name = self._names.fresh(f"{value.name}")
+            names[value.name] = None
+        for node in graph:
+            for body in subgraphs(node):
+                self._unshadow(body, names)
+            names.update((output.name, None) for output in node.outputs)
 
     def _is_left_over(self, node: ir.Node) -> bool:
         is_pure = node.domain in (*STANDARD_DOMAINS, spec.DOMAIN) or (
@@ -83,13 +97,13 @@ class Rewriter:
             return node.outputs[0]
 
         scales = list(match.scales)
-        if match.coefficient != 1:
-            constant = np.array(match.coefficient, match.dtype.numpy())
+        if (constant := np.array(match.coefficient, match.dtype.numpy())) != 1:
             scales.insert(0, insert("Constant", value=ir.tensor(constant, match.dtype)))
         inputs = (
             [match.x, reduce(lambda a, b: insert("Mul", a, b), scales)] if scales else [match.x]
         )
         node = last
+        last.attributes.clear()
         if match.other_factors:
             y = insert("Identity", match.x)
             node = y.producer() or last
@@ -100,7 +114,6 @@ class Rewriter:
         node.domain, node.version = spec.DOMAIN, None
         node.op_type = spec.SCALED_FORWARD if scales else spec.FORWARD
         node.meta[STYLE] = match.style
-        node.attributes.clear()
         attributes = node_attributes(match.attributes, match.stash)
         node.attributes.update((a.name, a) for a in ir.convenience.convert_attributes(attributes))
         self._set_inputs(node, inputs)
@@ -118,8 +131,11 @@ class Rewriter:
                 if reads_only_shape(user):
                     user.replace_input_with(position, match.x)
             producer = absorbed.producer()
-            earlier = self._survey.matches.get(producer) if producer else None
-            absorbed = earlier.absorbed if earlier else None
+            assert producer is not None
+            if earlier := self._survey.matches.get(producer):
+                absorbed = earlier.absorbed
+            else:  # one of our nodes, or a copy of its output
+                absorbed = None if producer.domain == spec.DOMAIN else producer.inputs[0]
 
 
 def _is_used(value: ir.Value) -> bool:

@@ -8,15 +8,17 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import permutations
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.graph.constants import CASTS, RESHAPES
-from l2norm.graph.facts import Attributes, Fact, Facts
+from l2norm.graph.facts import Attributes, Fact, Facts, is_unnamed
 from l2norm.graph.layout import Layout, MismatchError
-from l2norm.graph.norms import TEST_MISUSED, Flawed, Form, Norm, Power, Threshold, View
+from l2norm.graph.nodes import made_by
+from l2norm.graph.norms import MEAN, TEST_MISUSED, Flawed, Form, Norm, Power, Threshold, View
 
 FLOAT_TYPES = frozenset(map(ir.DataType, spec.TYPES.values()))
 _MOVES = RESHAPES | CASTS | {"Expand", "Identity", "Tile", "Transpose"}
@@ -89,6 +91,15 @@ class Tracer:
         """The x of a value's view."""
         return self._views[value].layout.x if value in self._views else self._facts[value]
 
+    def as_factor(self, einsum: Step, operand: ir.Value) -> Norm:
+        """One of an Einsum's two operands, as a Mul would take it to give the same result."""
+        norm, position = self._norm(operand), einsum.inputs.index(operand)
+        if norm.factors:
+            raise MismatchError("an Einsum comes after the norm is scaled by a tensor")
+        rank = len(self.view(einsum.inputs[1 - position]).layout.axes)
+        layout = norm.layout.spread(einsum.attributes["equation"], position, rank)
+        return replace(norm, layout=layout)
+
     def forget(self, value: ir.Value) -> None:
         """A function's values are traced afresh for each call."""
         for table in (self._views, self._powers, self.forms):
@@ -139,13 +150,21 @@ class Tracer:
             return (self._layouts.get(fact.shape_of) or Layout.of(fact.shape_of)).sizes
         return None
 
+    def _expanded(self, step: Step) -> Sequence[int | str | None] | None:
+        """An Expand's target. A size that is computed, such as h // 2, has only the file's name."""
+        target, result = self._target(step.inputs[1]), self._facts[step.output].shape
+        if target is None or result is None:
+            return result if target is None else target
+        named = zip(target, result[len(result) - len(target) :], strict=False)
+        return [name if size is None else size for size, name in named]
+
     def _move(self, layout: Layout, step: Step) -> Layout:
         if step.op_type in CASTS and self._facts[step.output].dtype not in FLOAT_TYPES:
             raise MismatchError("the norm is cast to a type that loses it")
         if step.op_type == "Transpose":
             return layout.transpose(step.attributes.get("perm"))
         if step.op_type == "Expand":
-            return layout.broadcast(self._target(step.inputs[1]))
+            return layout.broadcast(self._expanded(step))
         if step.op_type == "Tile":
             return layout.tile(self._target(step.inputs[1]))
         if step.op_type in ("Squeeze", "Unsqueeze") and (axes := self._axes(step)):
@@ -169,7 +188,10 @@ class Tracer:
             is_faithful = layout == view.layout
         else:
             is_faithful = True
-        return View(layout, view.signs) if is_faithful else None
+        # Where the file names a size that we could not, later nodes go by its name.
+        sizes = zip(layout.sizes, self._facts[step.output].shape or (), strict=False)
+        is_renamed = any(is_unnamed(ours) and not is_unnamed(named) for ours, named in sizes)
+        return View(layout, view.signs) if is_faithful and not is_renamed else None
 
     # Sums of squares
 
@@ -179,19 +201,38 @@ class Tracer:
         a, b = map(self.view, inputs)
         return Power(a.layout, 2) if a.signs == b.signs and a.layout.is_like(b.layout) else None
 
+    def _scaled(self, power: Power, factor: ir.Value | None, exponent: int = 1) -> Power:
+        constant, layout = self._constant(factor, power.layout)
+        return replace(power.times(constant**exponent if constant else 0), layout=layout)
+
+    def _product(self, step: Step) -> Power | None:
+        """x * x, c * x**2 or (c * x) * x."""
+        if square := self._square(step.inputs):
+            return square
+        for a, b in permutations(step.inputs):
+            if power := self._powers.get(a):
+                return self._scaled(power, b)
+            inner = made_by(a, "Mul") if a else None
+            for x, factor in permutations(inner.inputs) if inner else ():
+                if square := self._square((x, b)):
+                    return self._scaled(square, factor)
+        return None
+
     def _next_power(self, step: Step) -> Power | None:
         if step.op_type == "Mul":
-            return self._square(step.inputs)
+            return self._product(step)
+        if step.op_type == "Div" and (power := self._powers.get(step.inputs[0])):
+            return self._scaled(power, step.inputs[1], exponent=-1)
         if step.op_type == "Abs":
             return self._powers.get(step.inputs[0]) or Power(self.view(step.inputs[0]).layout, 1)
         if step.op_type == "Pow":
             exponent, layout = self._constant(step.inputs[1], self.view(step.inputs[0]).layout)
             return Power(layout, exponent)
         if step.op_type == "Add":
-            for term, other in (step.inputs, step.inputs[::-1]):
+            for term, other in permutations(step.inputs):
                 if (power := self._powers.get(term)) and not power.offset:
                     offset, layout = self._constant(other, power.layout)
-                    return Power(layout, power.exponent, offset) if offset >= 0 else None
+                    return replace(power, layout=layout, offset=offset) if offset >= 0 else None
         if step.op_type in _MOVES and (power := self._powers.get(step.inputs[0])):
             return replace(power, layout=self._move(power.layout, step))
         return None
@@ -199,7 +240,7 @@ class Tracer:
     def _summand(self, step: Step) -> Power | Norm | None:
         """What a reduction adds up, if that is part of a norm."""
         operand = step.inputs[0]
-        if step.op_type == "Einsum":
+        if step.op_type == "Einsum" and len(step.inputs) > 1:
             return self._square(step.inputs)
         if step.op_type == "MatMul":
             return self._self_product(step)
@@ -223,37 +264,37 @@ class Tracer:
             Power(turned, 2) if row.signs == column.signs and row.layout.is_like(turned) else None
         )
 
+    def _reduced(self, step: Step, layout: Layout) -> tuple[Layout, frozenset[int]]:
+        if step.op_type == "Einsum":
+            return layout.contract(step.attributes["equation"], len(step.inputs))
+        if step.op_type == "MatMul":
+            return layout.reduce([-1], keep=True)
+        if (axes := self._axes(step)) is None and step.attributes.get("noop_with_empty_axes"):
+            raise MismatchError("the reduction has no axes")
+        return layout.reduce(axes, step.attributes.get("keepdims", True))
+
     def _reduce(self, step: Step, summand: Power | Norm) -> Norm:
-        if step.op_type == "ReduceMean":
-            raise MismatchError("it takes a mean and not a sum, as RMSNorm and LayerNorm do")
         if step.op_type == "ReduceMax" or summand.exponent != 2:
             order = "inf" if step.op_type == "ReduceMax" else f"{summand.exponent:g}"
             raise MismatchError(f"the norm has p={order}, not 2")
-        if step.op_type == "Einsum":
-            layout, summed = summand.layout.contract(step.attributes["equation"])
-        elif step.op_type == "MatMul":
-            layout, summed = summand.layout.reduce([-1], keep=True)
-        elif (axes := self._axes(step)) is None and step.attributes.get("noop_with_empty_axes"):
-            raise MismatchError("the reduction has no axes")
-        else:
-            layout, summed = summand.layout.reduce(axes, step.attributes.get("keepdims", True))
-        in_double = self._facts[step.output].dtype == ir.DataType.DOUBLE
+        layout, summed = self._reduced(step, summand.layout)
+        terms = layout.count(summed)
         if isinstance(summand, Norm):
-            in_double |= summand.in_double
-            return replace(
-                summand, layout=layout, summed=summed | summand.summed, in_double=in_double
-            )
-        exponent, in_one_pass = (
-            1 if step.op_type == "ReduceL2" else 2,
-            step.op_type in ("ReduceL2", "ReduceSumSquare"),
-        )
-        norm = Norm(layout, summed, exponent, in_double=in_double, in_one_pass=in_one_pass)
-        if not summand.offset:
-            return norm
-        sizes = [layout.x_shape[axis] for axis in summed]
-        if not all(isinstance(size, int) for size in sizes):
-            raise MismatchError("an epsilon is added to each square, and their number is not fixed")
-        return norm.plus(summand.offset * math.prod(map(int, sizes)))
+            norm = replace(summand, layout=layout, summed=summed | summand.summed)
+        else:
+            norm = Norm(layout, summed, exponent=2, coefficient=summand.coefficient)
+            if summand.offset and terms is None:
+                raise MismatchError("an epsilon is added to a number of squares that is not fixed")
+            norm = norm.plus(summand.offset * (terms or 0))
+        if self._facts[step.output].dtype == ir.DataType.DOUBLE:
+            norm = replace(norm, in_double=True)
+        if step.op_type in ("ReduceL2", "ReduceSumSquare"):
+            norm = replace(norm, in_one_pass=True)
+        if step.op_type == "ReduceMean":
+            if not terms:
+                raise MismatchError(MEAN)
+            return norm.times(1 / terms)
+        return norm.power(0.5) if step.op_type == "ReduceL2" else norm
 
     # Arithmetic on a norm
 
@@ -305,7 +346,7 @@ class Tracer:
 
     def _with_mask(self, step: Step) -> Form | None:
         """The result of an Add or Mul, if one operand is a test of the norm as a number."""
-        for operand, other in zip(step.inputs, step.inputs[::-1], strict=True):
+        for operand, other in permutations(step.inputs):
             if isinstance(mask := self.forms.get(operand), Threshold):
                 if step.op_type == "Mul" and other not in self.forms:
                     factor, layout = self._constant(other, mask.layout)
@@ -388,7 +429,8 @@ class Tracer:
         below, above = step.inputs[1:] if condition.is_below else step.inputs[:0:-1]
         norm = self._norm(above)
         constant, layout = self._constant(below, norm.layout)
-        return replace(condition.choose(constant, norm), layout=layout)
+        chosen = condition.choose(constant, norm, self._facts[step.output].dtype)
+        return replace(chosen, layout=layout)
 
     def _move_form(self, step: Step) -> Form:
         form = self.forms[step.inputs[0]]

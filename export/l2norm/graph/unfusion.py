@@ -3,6 +3,7 @@
 import onnx
 import onnx_ir as ir
 
+from l2norm import spec
 from l2norm.graph.checks import check_model, from_proto
 from l2norm.graph.fallback import (
     MIN_OPSET,
@@ -12,7 +13,7 @@ from l2norm.graph.fallback import (
     remove_functions,
     standard_opset,
 )
-from l2norm.graph.nodes import Names, has_references, node_dtype, node_name, our_nodes
+from l2norm.graph.nodes import Names, all_graphs, has_references, node_dtype, node_name, our_nodes
 from l2norm.graph.opset import raise_opset
 from l2norm.graph.report import Report, Site
 
@@ -31,6 +32,7 @@ def unfuse_model(model: ir.Model) -> Report:
     if standard_opset(model) < MIN_OPSET and our_nodes(model):
         report.notes.append(raise_opset(model))
     names = Names(model)
+    replacements: dict[ir.Value, ir.Value] = {}
     for node in our_nodes(model):
         if not has_references(node):
             report.sites.append(Site.of(node))
@@ -41,11 +43,18 @@ def unfuse_model(model: ir.Model) -> Report:
         for new in expansion.nodes:
             new.metadata_props.update(node.metadata_props)
             names.give(new, node_name(node))
-        for result, output in zip(results, node.outputs, strict=True):
-            result.name = output.name
-        assert node.graph is not None
-        ir.convenience.replace_nodes_and_values(
-            node.graph, node, [node], expansion.nodes, node.outputs, results
-        )
+        node.prepend(expansion.nodes)
+        for output, result in zip(node.outputs, results, strict=True):
+            result.name, result.type, result.shape = output.name, output.type, output.shape
+            result.doc_string = output.doc_string
+            result.metadata_props.update(output.metadata_props)
+            for user, position in output.uses():
+                user.replace_input_with(position, result)
+            replacements[output] = result
+    # onnx-ir's own replacement would search a graph's outputs once for each node.
+    for graph in all_graphs(model):
+        for position, output in enumerate(graph.outputs):
+            graph.outputs[position] = replacements.get(output, output)
+        graph.remove([node for node in graph if node.domain == spec.DOMAIN], safe=True)
     remove_functions(model)
     return report

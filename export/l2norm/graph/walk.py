@@ -49,7 +49,7 @@ class Survey:
     """Everything that can be fused in a model, and what cannot. The model is not changed."""
 
     def __init__(self, model: ir.Model, trainable: bool) -> None:
-        self.facts = Facts(standard_opset(model))
+        self.facts = Facts(standard_opset(model), model.graph.inputs)
         self._model = model
         self._trainable = trainable
         self._tracer = Tracer(self.facts)
@@ -88,8 +88,8 @@ class Survey:
     def _add_initializer(self, value: ir.Value) -> None:
         tensor = value.const_value
         if tensor is None or (value.is_graph_input() and self._model.ir_version >= 4):
-            self.facts.add_input(value)  # the caller may override it
-        elif self._trainable and _is_parameter(value, tensor):
+            return  # the caller may override it
+        if self._trainable and _is_parameter(value, tensor):
             self.facts.add_input(value, tensor.dtype, tuple(tensor.shape.numpy()))
         else:
             self.facts.add_tensor(value, tensor)
@@ -100,7 +100,7 @@ class Survey:
             self._matcher.note_existing(node, attributes)
         if node.domain not in STANDARD_DOMAINS:
             return None
-        op_type = "Identity" if self.facts.is_whole_slice(node) else node.op_type
+        op_type = "Identity" if self.facts.is_copy(node) else node.op_type
         return self._matcher.match(node, Step(op_type, node.inputs, attributes, node.outputs[0]))
 
     def _call(self, node: ir.Node, function: ir.Function, attributes: Attributes) -> None:
