@@ -42,14 +42,16 @@ class Fragment {
         report(j, chain.Finish());
       }
     } else {
+      // A tree: a float32 square meets five roundings at most, which keeps y within 4 ULP.
       Chain halves[2]{};
 #pragma unroll
       for (int k = 0; k < kPacks; ++k) {
         const Pack<T> scales = kScaled ? ScalesAlong(k) : Pack<T>{};
-        Chain chain{};
+        Chain chains[2]{};
 #pragma unroll
-        for (int j = 0; j < kSize; ++j) Take<kScaled>(chain, k, j, scales[j]);
-        halves[k / 2].Add(chain);
+        for (int j = 0; j < kSize; ++j) Take<kScaled>(chains[j % 2], k, j, scales[j]);
+        chains[0].Add(chains[1]);
+        halves[k / 2].Add(chains[0]);
       }
       halves[0].Add(halves[1]);
       report(0, halves[0].Finish());
