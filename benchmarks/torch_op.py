@@ -48,13 +48,17 @@ def measure(shape: tuple[int, ...], dim: int) -> tuple[dict[str, float], dict[st
     ours, eager = (partial(f, dim=dim) for f in (normalize, torch.nn.functional.normalize))
     compiled = torch.compile(lambda x: eager(x), dynamic=False)
     functions: dict[str, Normalize] = {"l2norm": ours, "compiled": compiled, "eager": eager}
-    both = {name: partial(forward_and_backward, f, x, dy) for name, f in functions.items()}
+    both: dict[str, Callable[[], object]] = {
+        name: partial(forward_and_backward, f, x, dy) for name, f in functions.items()
+    }
+    plain = x.detach()
+    both["copy and add"] = lambda: (plain * 0.5, plain + dy)
     gradient: dict[str, Callable[[], object]] = {
         name: partial(torch.autograd.grad, functions[name](x), x, dy, retain_graph=True)
         for name in ("l2norm", "eager")
     }
-    gradient["a + b"] = partial(torch.add, x.detach(), dy, out=torch.empty(shape))
-    return microseconds(both), microseconds(gradient, "a + b")
+    gradient["a + b"] = partial(torch.add, plain, dy, out=torch.empty(shape))
+    return microseconds(both, "copy and add"), microseconds(gradient, "a + b")
 
 
 def report(title: str, rows: dict[str, dict[str, float]]) -> None:

@@ -8,6 +8,7 @@ import multiprocessing
 import re
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -112,6 +113,7 @@ def measure(size: Size, threads: int) -> list[str]:
 
 def main() -> None:
     onnxruntime.set_default_logger_severity(3)
+    warnings.simplefilter("ignore")
     threads = int(sys.argv[1]) if sys.argv[1:] else 1
     rows = [measure(size, threads) for size in SIZES]
     columns = ["batch x size x classes", *VARIANTS, "speed-up", *(f"peak, {v}" for v in VARIANTS)]
