@@ -67,8 +67,9 @@ def test_values(form, type_name, direction):
 @pytest.mark.parametrize("direction", measure.DIRECTIONS)
 @pytest.mark.parametrize("scale", [None, "one", "each"])
 @pytest.mark.parametrize("shape", [(0, 3, 2), (2, 0, 2), (2, 3, 0)])
-def test_empty(shape, scale, direction):
-    case = Case("float32", shape, (1,), scale=scale)
+@pytest.mark.parametrize("axis", [1, -2])
+def test_empty(axis, shape, scale, direction):
+    case = Case("float32", shape, (axis,), scale=scale)
     model = rewritten(model_of(case, direction), opset=18, has_rank=False)
     feeds = {
         value.name: np.ones(case.scale_shape if value.name == "S" else shape, np.float32)

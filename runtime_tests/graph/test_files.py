@@ -97,6 +97,14 @@ def test_bad_paths(tmp_path):
             save_model(ir.from_proto(make_model()), tmp_path / name)
 
 
+def test_damaged_name_writes_nothing(tmp_path):
+    damaged = make_model().SerializeToString().replace(b"model", b"mod\xffl")
+    (tmp_path / "m.onnx").write_bytes(damaged)
+    with pytest.raises(L2NormError, match="damaged"):
+        fuse_file(tmp_path / "m.onnx", tmp_path / "m.onnx")
+    assert contents(tmp_path) == {"m.onnx": damaged}
+
+
 def test_missing_and_truncated_weights(source):
     weights = source.with_name("model.onnx.data")
     os.truncate(weights, 100)

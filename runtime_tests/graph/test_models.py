@@ -69,6 +69,19 @@ def test_function_whose_calls_differ_is_inlined():
     assert "Normalise" in report.notes[0]
 
 
+@pytest.mark.parametrize("floor", ["0.25", "2.0"])
+def test_function_that_imports_an_older_opset(floor):
+    calls = f"u = local.Normalise<floor=0.25>(x) y = local.Normalise<floor={floor}>(u)"
+    model = parse(calls, functions=NORMALISE.replace('"": 17', '"": 14'))
+    onnx.checker.check_model(model, full_check=True)
+    assert fuse_checked(model)[1].sites
+
+
+def test_fused_scale_is_not_reshaped_at_run_time():
+    fused, _ = fuse_checked(parse(f"{NORM} u = Div(x, n) y = Mul(u, g4)"))
+    assert "Shape" not in op_types(fused.functions[0])
+
+
 def test_two_calls_do_not_give_the_same_tensor():
     functions = f"{HEADER} Noise (v) => (w) {{ w = RandomUniformLike(v) }}"
     body = "a = local.Noise(x) b = local.Noise(x) n = ReduceL2<axes=[-1]>(a) y = Div(b, n)"

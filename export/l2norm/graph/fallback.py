@@ -48,6 +48,8 @@ class Style(Flag):
     SUM_IN_ONE_PASS = auto()
     # Faster than dividing, and half a rounding less accurate.
     MULTIPLY_BY_INVERSE = auto()
+    # S came from a Mul, so it needs no reshaping, which takes a dozen nodes if sizes are dynamic.
+    SCALE_BROADCASTS = auto()
 
 
 STYLE = "l2norm.style"  # the key in a node's `meta`
@@ -137,10 +139,16 @@ class Expansion:
 
     def _align(self, scale: ir.Value, x: ir.Value, norm: ir.Value) -> ir.Value:
         """S in a shape that broadcasts over X, whatever the two ranks."""
+        if Style.SCALE_BROADCASTS in self._style:
+            return scale
         op, shape, one = self._op, self._op("Shape", x), self._ints(1)
         is_kept = op("Equal", shape, op("Shape", norm))
         is_unit = op("Or", is_kept, op("Equal", op("Size", scale), one))
-        return self._reshape(scale, op("Where", is_unit, one, shape))
+        target = op("Where", is_unit, one, shape)
+        # ONNX Runtime 1.19 does not reduce negative axes of an empty tensor. Any S serves then.
+        parts = (op("Reshape", part, self._ints(-1)) for part in (scale, self._real(0.0)))
+        flat = op("Concat", *parts, axis=0)
+        return self._reshape(op("Slice", flat, self._ints(0), op("ReduceProd", target)), target)
 
     def _sum_like(self, terms: ir.Value, scale: ir.Value) -> ir.Value:
         """Sum to S's shape through a view as (any, S's size, inner), which has fixed axes."""
@@ -245,6 +253,16 @@ def standard_opset(model: ir.Model) -> int:
     return model.opset_imports.get("", model.opset_imports.get("ai.onnx", MIN_OPSET))
 
 
+def import_standard_ops(model: ir.Model) -> None:
+    """Give the model and its functions one version of the standard ops, for the nodes that we add.
+
+    A function may have imported another, but only if its own operators are the same in both.
+    """
+    opset = standard_opset(model)
+    for imports in opset_imports(model):
+        imports["ai.onnx" if "ai.onnx" in imports else ""] = opset
+
+
 def remove_functions(model: ir.Model) -> None:
     """Take our functions and our domain's imports out of the model."""
     for identifier in [key for key in model.functions if key[0] == spec.DOMAIN]:
@@ -273,8 +291,7 @@ def add_functions(model: ir.Model) -> None:
         function = _function(op_type, attributes, opset, style)
         model.functions[function.identifier()] = function
     model.opset_imports[spec.DOMAIN] = spec.VERSION
-    if "ai.onnx" not in model.opset_imports:
-        model.opset_imports[""] = opset
+    import_standard_ops(model)
     for function in user_functions(model):
         if any(node.domain == spec.DOMAIN for node in function.all_nodes()):
             function.opset_imports[spec.DOMAIN] = spec.VERSION

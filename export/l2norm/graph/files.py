@@ -137,6 +137,8 @@ def _stage_model(model: ir.Model, path: Path, folder: Path) -> Path:
             file.write(ir.serde.serialize_model(model).SerializeToString())
         except EncodeError as error:
             raise L2NormError("the graph is over 2 GB even without its weights") from error
+        except ir.serde.SerdeError as error:
+            raise L2NormError("the model is damaged: a name or attribute is invalid") from error
         file.flush()
         os.fsync(file.fileno())
     if path.exists():

@@ -2,20 +2,13 @@
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.graph.checks import check_model, from_proto
 from l2norm.graph.fallback import MIN_OPSET, add_functions, standard_opset
-from l2norm.graph.nodes import (
-    all_nodes,
-    has_references,
-    in_order,
-    our_nodes,
-    top_graphs,
-)
-from l2norm.graph.opset import raise_opset
+from l2norm.graph.nodes import all_nodes, has_references, in_order, our_nodes, top_graphs
+from l2norm.graph.opset import inline, raise_opset
 from l2norm.graph.report import Refusal, Report, Site
 from l2norm.graph.rewrite import Rewriter, annotate
 from l2norm.graph.tracing import REDUCTIONS
@@ -101,6 +94,6 @@ def _survey(model: ir.Model, trainable: bool, report: Report) -> Survey:
     while survey.ambiguous:
         names = sorted(function.name for function in survey.ambiguous)
         report.notes.append(f"Inlined the functions {names}, whose calls fuse differently.")
-        InlinePass(survey.ambiguous.__contains__)(model)
+        inline(model, survey.ambiguous.__contains__)
         survey = Survey(model, trainable)
     return survey

@@ -1,4 +1,6 @@
-"""Raises an old model to the first opset that our functions are written for."""
+"""Changes that make room for our nodes: raising an old opset, and inlining functions."""
+
+from collections.abc import Callable
 
 import onnx
 import onnx.version_converter
@@ -8,15 +10,24 @@ from onnx_ir.passes.common import InlinePass
 from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.graph import tensors
-from l2norm.graph.fallback import MIN_OPSET, standard_opset
+from l2norm.graph.fallback import MIN_OPSET, import_standard_ops, standard_opset
 from l2norm.graph.nodes import all_graphs, all_nodes
+
+
+def inline(model: ir.Model, is_chosen: Callable[[ir.Function], bool]) -> None:
+    """Replace the calls of these functions with their bodies."""
+    import_standard_ops(model)
+    try:
+        InlinePass(is_chosen)(model)
+    except (ValueError, RuntimeError) as error:
+        raise L2NormError(f"a local function cannot be inlined: {str(error)[:200]!r}") from error
 
 
 def raise_opset(model: ir.Model) -> str:
     """Convert in place, and return a note for the report."""
     opset = standard_opset(model)
     # ONNX's converter drops functions and metadata, and would copy the weights.
-    InlinePass(lambda function: function.domain != spec.DOMAIN)(model)
+    inline(model, lambda function: function.domain != spec.DOMAIN)
     weights: dict[str, ir.TensorProtocol] = {}
     slots = list(tensors.tensor_slots(model))
     for tensor, replace in slots:

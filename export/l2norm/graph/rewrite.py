@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.graph.facts import Fact, is_unnamed
-from l2norm.graph.fallback import STYLE
+from l2norm.graph.fallback import STYLE, Style
 from l2norm.graph.nodes import (
     STANDARD_DOMAINS,
     Names,
@@ -113,7 +113,7 @@ class Rewriter:
             self._set_inputs(last, (y, match.other_factors[-1]))
         node.domain, node.version = spec.DOMAIN, None
         node.op_type = spec.SCALED_FORWARD if scales else spec.FORWARD
-        node.meta[STYLE] = match.style
+        node.meta[STYLE] = match.style | Style.SCALE_BROADCASTS
         attributes = node_attributes(match.attributes, match.stash)
         node.attributes.update((a.name, a) for a in ir.convenience.convert_attributes(attributes))
         self._set_inputs(node, inputs)

@@ -10,6 +10,7 @@ from l2norm.graph.fallback import (
     Expansion,
     common_style,
     complete_attributes,
+    import_standard_ops,
     remove_functions,
     standard_opset,
 )
@@ -31,6 +32,8 @@ def unfuse_model(model: ir.Model) -> Report:
     report = Report()
     if standard_opset(model) < MIN_OPSET and our_nodes(model):
         report.notes.append(raise_opset(model))
+    if our_nodes(model):
+        import_standard_ops(model)
     names = Names(model)
     replacements: dict[ir.Value, ir.Value] = {}
     for node in our_nodes(model):

@@ -39,7 +39,7 @@ def _blaming(item: ir.Node | ir.Value) -> Iterator[None]:
     """The rules assume the inputs and attributes that ONNX requires of each operator."""
     try:
         yield
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, AssertionError) as error:
         name = node_name(item) if isinstance(item, ir.Node) else item.name
         kind = "node" if isinstance(item, ir.Node) else "initializer"
         raise L2NormError(f"the {kind} {name!r} is malformed: {str(error)[:200]!r}") from error
