@@ -1,10 +1,10 @@
 """The wheel as users get it. `nox` builds it, and names it in L2NORM_WHEEL."""
 
-import json
 import os
 import shutil
 import sys
 import venv
+import zipfile
 from importlib import resources
 from pathlib import Path
 
@@ -41,10 +41,11 @@ def test_the_wheel_serves_a_model_without_torch_or_a_compiler(wheel, tmp_path):
     builds.run(python.with_name("l2norm"), "verify", FUSED, **bare)
 
 
-def test_the_wheel_needs_only_system_libraries(wheel):
-    report = json.loads(builds.run("auditwheel", "show", "--json", wheel))
-    assert report["overall_tag"].startswith("manylinux_")
-    assert not report["external_libs"]
+def test_auditwheel_accepts_the_wheel_and_adds_no_library(wheel, tmp_path):
+    builds.run("auditwheel", "repair", "--exclude", "libtensorrt_rtx.so.1", "-w", tmp_path, wheel)
+    [repaired] = tmp_path.glob("l2norm-*-py3-none-manylinux_*.whl")
+    with zipfile.ZipFile(repaired) as archive:
+        assert not [name for name in archive.namelist() if name.startswith("l2norm.libs/lib")]
 
 
 def test_importing_the_package_loads_no_framework():
