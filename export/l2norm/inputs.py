@@ -29,6 +29,8 @@ def model_inputs(model: ir.Model, file: Path | None = None, sizes: Sequence[str]
 
     Each of `sizes` is NAME=SIZE for a dynamic dimension, or INPUT=2x3x224 for a whole input.
     """
+    if file and sizes:
+        raise L2NormError("sizes are for generated inputs: give either those or a file of inputs")
     if file:
         return _load(model, file)
     inputs = required_inputs(model)
@@ -37,6 +39,11 @@ def model_inputs(model: ir.Model, file: Path | None = None, sizes: Sequence[str]
     return {
         name: _generate(value, _shape(value, chosen), generator) for name, value in inputs.items()
     }
+
+
+def cannot_run(model: Path, cause: Exception, file: Path | None) -> L2NormError:
+    hint = "" if file else " If the generated inputs do not suit it, give sizes or inputs."
+    return L2NormError(f"cannot run {str(model)!r}: {cause}{hint}")
 
 
 def _parse_sizes(sizes: Sequence[str], inputs: Mapping[str, ir.Value]) -> dict[str, list[int]]:
@@ -117,7 +124,7 @@ def _load(model: ir.Model, file: Path) -> Feeds:
             if missing := [name for name in inputs if name not in archive]:
                 raise ValueError(f"it holds {archive.files}, and the model needs {missing}")
             return {name: _checked(archive[name], value) for name, value in inputs.items()}
-    except (OSError, ValueError, zipfile.BadZipFile) as error:
+    except (OSError, TypeError, ValueError, zipfile.BadZipFile) as error:
         raise L2NormError(f"cannot take inputs from {str(file)!r}: {error}") from error
 
 
@@ -135,6 +142,11 @@ def _checked(array: np.ndarray, value: ir.Value) -> np.ndarray:
     dtype = value.dtype.numpy()
     if array.dtype.kind == "V" and array.itemsize == dtype.itemsize:
         return array.view(dtype)  # NumPy saves bfloat16 as raw bytes.
-    if array.dtype.kind == "f" and not value.dtype.is_floating_point():
+    if array.dtype.kind == "c" and dtype.kind != "c":
         raise ValueError(f"{value.name!r} has type {array.dtype}, not {dtype}")
-    return array.astype(dtype)
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+    rounds = value.dtype.is_floating_point()
+    if not np.all(np.isinf(converted) == np.isinf(array) if rounds else converted == array):
+        raise ValueError(f"{value.name!r} holds {array.dtype} values that {dtype} cannot")
+    return converted

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import onnx
+import pytest
 from typer.testing import CliRunner
 
 from l2norm.cli import app
@@ -18,7 +19,7 @@ def run(*arguments, status=0):
 
 
 def run_json(*arguments, status=0):
-    return json.loads(run(*arguments, "--json", status=status).stdout)
+    return json.loads(run(*arguments, "--json", status=status).stdout, parse_constant=pytest.fail)
 
 
 def error_of(*arguments):

@@ -53,7 +53,8 @@ def test_names_are_printed_as_text():
 
 
 @pytest.mark.parametrize(
-    "command", [("inspect",), ("fuse", "-o", "out"), ("unfuse", "-o", "out"), ("verify",)]
+    "command",
+    [("inspect",), ("fuse", "-o", "out"), ("unfuse", "-o", "out"), ("verify",), ("bench",)],
 )
 @pytest.mark.parametrize(
     ("contents", "cause"),

@@ -26,6 +26,9 @@ def model_alone():
 def failing():
     raise KeyError("weights")
 
+def exiting():
+    raise SystemExit(0)
+
 def unsupported():
     class Digamma(torch.nn.Module):
         def forward(self, x):
@@ -59,8 +62,17 @@ def test_a_function_whose_printing_stays_out_of_the_json(builders):
     assert len(run_json("export", "builders:build", "-o", "out.onnx")["sites"]) == 2
 
 
-def test_a_file_with_export_options(builders):
-    run("export", "builders.py:with_options", "-o", "out.onnx", "--opset", "17")
+@pytest.mark.parametrize("source", ["model.pt2", "model.py:build"])
+def test_the_source_is_not_overwritten(source):
+    file = Path(source.partition(":")[0])
+    file.write_text("kept")
+    assert "the model" in error_of("export", source, "-o", file)
+
+
+@pytest.mark.parametrize("name", ["my-model.v2.py", "types.py"])
+def test_a_file_with_export_options(builders, name):
+    Path("builders.py").rename(name)
+    run("export", f"{name}:with_options", "-o", "out.onnx", "--opset", "17")
     written = onnx.load("out.onnx")
     assert (written.graph.output[0].name, written.opset_import[0].version) == ("similarity", 17)
 
@@ -71,6 +83,7 @@ def test_a_file_with_export_options(builders):
         ("nowhere:build", "No module named 'nowhere'"),
         ("builders:nothing", "no attribute 'nothing'"),
         ("builders:failing", "KeyError"),
+        ("builders:exiting", "SystemExit"),
         ("missing.pt2", "No such file"),
     ],
 )

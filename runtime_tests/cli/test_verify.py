@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -125,12 +127,43 @@ def test_given_inputs_that_overflow_the_original():
     assert "left its range" in run("verify", write_fused("fused.onnx"), *arguments).stdout
 
 
+@pytest.mark.parametrize("factor", ["1e-8", "1e16"])
+def test_squares_that_leave_their_range_inside_the_model(factor):
+    body = f"c = Constant<value_float = {factor}>() s = Mul(x, c)" + chain("s", "y", 0)
+    run("verify", write_fused("fused.onnx", body), "--against", write("o.onnx", body))
+    run("verify", "fused.onnx")
+
+
+def test_masked_logits_hide_no_difference():
+    masked = "m = Constant<value_floats = [0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, -1e9]>()"
+    write_fused("fused.onnx", chain("x", "u") + masked + "y = Add(m, u)")
+    write("o.onnx", chain("x", "u") + masked + "y = Sub(m, u)")
+    assert "inputs" in {check["case"] for check in failed("fused.onnx", "--against", "o.onnx")}
+
+
+@pytest.mark.parametrize("size", ["n=0", "n=2"])
+def test_outputs_that_are_empty_or_all_nan_are_no_agreement(size):
+    write_fused("fused.onnx", "a = Abs(x) b = Neg(a) c = Sqrt(b)" + chain("c", "y"))
+    assert "no finite value" in error_of("verify", "fused.onnx", "--size", size)
+
+
+@pytest.mark.parametrize("name", ["model.ort", "model\udcff.onnx"], ids=["ort", "not_utf8"])
+def test_names_that_onnx_runtime_cannot_open(name):
+    run("verify", Path(write_fused("fused.onnx")).rename(name))
+
+
+def test_infinity_is_null_in_json():
+    assert checks(write_fused("fused.onnx"), "--tolerance", "inf", status=0)[0]["limit"] is None
+
+
 @pytest.mark.parametrize(
     ("arrays", "cause"),
     [
         ({"z": np.ones((3, 8))}, "needs ['x']"),
         ({"x": np.ones((3, 7))}, "shape [3, 7]"),
         ({"x": np.array([print], object)}, "allow_pickle"),
+        ({"x": np.full((3, 8), 1e300)}, "float32 cannot"),
+        ({"x": np.ones((3, 8), complex)}, "complex128"),
     ],
 )
 def test_bad_inputs_get_one_message(arrays, cause):

@@ -88,6 +88,12 @@ def test_cosine_similarity_broadcasts_under_torchscript(other, path):
     assert_matches(path, model, X)
 
 
+def test_cosine_similarity_takes_integers_under_torchscript(path):
+    model = Function(lambda x: cosine_similarity(x, (9 * x).long()))
+    l2norm.export(model, (X,), path, dynamo=False)
+    assert_matches(path, model, X)
+
+
 @pytest.mark.parametrize(
     ("use_dynamo", "opset", "written"),
     [(False, 11, 13), (False, 17, 17), (True, 21, 21), (True, 23, 23)],
@@ -181,6 +187,30 @@ def test_the_model_and_pytorch_are_left_as_they_were(trainable, path, dynamo):
     assert registration.registry.get_function_group("aten::cosine_similarity") is symbolics
 
 
+class Caching(nn.Module):
+    """Its first forward pass leaves a buffer and an attribute that belong together."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.unit = nn.Parameter(randn(4, 4)), None
+        self.eval()
+
+    def forward(self, x):
+        if self.unit is None:
+            self.unit = normalize(self.weight)
+            self.register_buffer("offset", torch.ones(4), persistent=False)
+        return x @ self.unit + self.offset
+
+
+def test_a_cache_neither_stays_in_the_model_nor_freezes_a_parameter(path, dynamo):
+    model = Caching()
+    l2norm.export(model, (X,), path, dynamo=dynamo, trainable=True)
+    assert model.unit is None
+    assert not list(model.buffers())
+    assert [node.input[0] for node in fused_nodes(path)] == ["weight"]
+    assert_matches(path, model, X)
+
+
 def test_a_failed_export_names_the_operator_and_keeps_the_old_file(path, dynamo):
     l2norm.export(encoder(), (X,), path)
     with pytest.raises(l2norm.L2NormError, match="digamma"):
@@ -188,6 +218,8 @@ def test_a_failed_export_names_the_operator_and_keeps_the_old_file(path, dynamo)
     assert next(results(path, X))[0].shape == (3, 512)
 
 
-def test_a_missing_folder_is_refused_before_the_work(tmp_path):
+def test_a_bad_path_is_refused_before_the_work(tmp_path):
+    with pytest.raises(l2norm.L2NormError, match="not None"):
+        l2norm.export(None, (), None)
     with pytest.raises(l2norm.L2NormError, match="folder"):
         l2norm.export(None, (), tmp_path / "missing" / "model.onnx")

@@ -71,6 +71,14 @@ def test_epsilons_are_not_rounded_to_the_models_type(dtype, path, dynamo):
     np.testing.assert_allclose([s.attributes.epsilons for s in report.sites], expected, rtol=1e-6)
 
 
+def test_a_margin_below_one_is_kept(path, dynamo):
+    x = torch.tensor([[2.0, 0.0]])
+    model = Function(lambda x: normalize(x) * (1 - 5e-6))
+    l2norm.export(model, (x,), path, dynamo=dynamo, trainable=True)
+    for (y,) in results(path, x):
+        np.testing.assert_array_equal(y, model(x))
+
+
 def _refused_sites(x):
     return (
         normalize(x, dim=(1, 3)),

@@ -138,6 +138,11 @@ def test_a_stopped_gradient_is_refused_in_an_exported_program(name, path):
         l2norm.export(program, (), path, trainable=True)
 
 
+def test_an_exported_program_with_a_dict_as_its_last_input(path):
+    program = torch.export.export(Function(lambda batch: normalize(batch["a"])), ({"a": X},))
+    assert len(l2norm.export(program, (), path, trainable=True).sites) == 1
+
+
 def test_a_stopped_gradient_is_refused_in_a_traced_model(path):
     model = torch.jit.trace(Function(CUTS["detach"]), X)
     with pytest.raises(l2norm.L2NormError, match="detach"):

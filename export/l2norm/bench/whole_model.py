@@ -10,7 +10,7 @@ from l2norm import ort, trt
 from l2norm.bench.timing import Timing, time_interleaved
 from l2norm.errors import needs_extra
 from l2norm.graph import Report, fuse_model, load_model, our_nodes, unfuse_model
-from l2norm.inputs import model_inputs
+from l2norm.inputs import cannot_run, model_inputs
 from l2norm.verify.files import Runnable, numeric_arrays
 from l2norm.verify.measure import relative_error
 
@@ -49,11 +49,13 @@ def compare_model(
             ("fused, without the library", fused_file, onnxruntime.InferenceSession),
             ("fused, with the kernel", fused_file, ort.session),
         ):
-            session = create(
-                file.path, session_options(threads), providers=["CPUExecutionProvider"]
-            )
-            runs[name] = functools.partial(session.run, None, feeds)
-            outputs[name] = numeric_arrays(runs[name]())
+            try:
+                options = session_options(threads)
+                session = create(file.path, options, providers=["CPUExecutionProvider"])
+                runs[name] = functools.partial(session.run, None, feeds)
+                outputs[name] = numeric_arrays(runs[name]())
+            except Exception as error:  # ONNX Runtime's errors share no other base class.
+                raise cannot_run(path, error, inputs) from error
         if trt.why_unavailable() is None:
             for name, file in (("TensorRT, unfused", plain_file), ("TensorRT, plugin", fused_file)):
                 runner = trt.runner_for(file.path, feeds)

@@ -1,17 +1,21 @@
 """`l2norm bench`."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
 from l2norm.cli import options
-from l2norm.cli.output import print_json, print_line, print_table, progress
+from l2norm.cli.files import replacing
+from l2norm.cli.output import print_json, print_line, print_table, printable, progress
 from l2norm.errors import L2NormError
 
 if TYPE_CHECKING:
     from l2norm.bench.timing import Timing
     from l2norm.bench.workload import Workload
+
+_CHART_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 class _Measured(NamedTuple):
@@ -53,42 +57,53 @@ def bench(
       l2norm bench --shape 4096x768 --threads 2
       l2norm bench --shape 8x256x64x64 --axes 1 --type bfloat16 --chart speed.png
     """
-    with progress("Measuring"):
+    if bool(model) == bool(shape):
+        raise L2NormError("give either a model or --shape")
+    if model and (axes, type_name, gradient) != ("-1", "float32", False):
+        raise L2NormError("--axes, --type and --gradient go with --shape, not with a model")
+    if shape and (inputs or sizes):
+        raise L2NormError("--inputs and --size go with a model, not with --shape")
+    if chart and chart.suffix.lower() not in _CHART_SUFFIXES:
+        raise L2NormError(f"the chart {str(chart)!r} must end in {' or '.join(_CHART_SUFFIXES)}")
+
+    with replacing(chart, model) if chart else nullcontext() as staged, progress("Measuring"):
         from l2norm.bench import machine
         from l2norm.bench.workload import Workload
 
-        if chart:
+        if staged:
             from l2norm.bench.chart import save_bars
-        if model and not shape:
+        if model:
             measured = _model(model, threads, seconds, inputs, sizes or [])
-        elif shape and not model:
-            extents = _integers("--shape", shape, "x"), _integers("--axes", axes, ",")
-            measured = _operator(Workload(*extents, type_name, gradient, threads), seconds)
         else:
-            raise L2NormError("give either a model or --shape")
+            extents = _integers("--shape", str(shape), "x"), _integers("--axes", axes, ",")
+            measured = _operator(Workload(*extents, type_name, gradient, threads), seconds)
         hardware = machine.describe()
+        title = printable(f"{measured.title}, {threads} thread{'s' * (threads > 1)}")
+        if staged:
+            names, timings, _ = zip(*measured.rows, strict=True)
+            medians = {"median": [timing.median * 1e6 for timing in timings]}
+            save_bars(staged, title, "microseconds (shorter is faster)", names, medians)
 
-    title = f"{measured.title}, {threads} thread{'s' * (threads > 1)}"
-    names, timings, _ = zip(*measured.rows, strict=True)
     if as_json:
         print_json({"machine": hardware, **measured.details})
     else:
-        rows = (
-            (
-                name,
-                f"{timing.median * 1e6:,.1f}",
-                f"{timing.low * 1e6:,.1f} to {timing.high * 1e6:,.1f}",
-                f"{timing.median / timings[0].median:.2f}",
-                "" if error is None else f"{error:.2g}",
-            )
-            for name, timing, error in measured.rows
-        )
-        columns = ("", "median µs", "quartiles", "relative time", measured.error_column)
-        print_table(title, columns, rows)
+        _print_rows(title, measured)
         print_line(machine.summary(hardware))
-    if chart:
-        medians = {"median": [timing.median * 1e6 for timing in timings]}
-        save_bars(chart, title, "microseconds (shorter is faster)", names, medians)
+
+
+def _print_rows(title: str, measured: _Measured) -> None:
+    first = measured.rows[0][1].median
+    rows = (
+        (
+            name,
+            f"{timing.median * 1e6:,.1f}",
+            f"{timing.low * 1e6:,.1f} to {timing.high * 1e6:,.1f}",
+            f"{timing.median / first:.2f}",
+            "" if error is None else f"{error:.2g}",
+        )
+        for name, timing, error in measured.rows
+    )
+    print_table(title, ("", "median µs", "quartiles", "relative time", measured.error_column), rows)
 
 
 def _integers(flag: str, text: str, separator: str) -> tuple[int, ...]:
@@ -121,7 +136,7 @@ def _model(
         for name, timing, difference in routes
     ]
     return _Measured(
-        f"{path.name}, sites: {len(report.sites)}",
+        f"{path.name}, sites: {len(report.sites) + len(report.existing)}",
         "difference",
         list(routes),
         {**report.to_dict(), "threads": threads, "entries": entries},

@@ -1,10 +1,12 @@
 """`l2norm export`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from l2norm.cli import options
+from l2norm.cli.files import check_output
 from l2norm.cli.output import progress
 from l2norm.cli.report import print_report
 
@@ -34,6 +36,8 @@ def export(
       l2norm export model.pt2 -o model.onnx
       l2norm export my_models:build -o model.onnx --trainable
     """
+    for file in (source, source.rpartition(":")[0]):
+        check_output(output, Path(file))
     with progress(f"Loading {source}") as step:
         from l2norm import exporter
         from l2norm.exporter.sources import load_source

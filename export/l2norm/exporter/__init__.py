@@ -22,6 +22,7 @@ with needs_extra("torch"):
     from l2norm.exporter.detach import refuse_cut_gradients
     from l2norm.exporter.epsilons import widen_vanishing_guards
     from l2norm.exporter.optimise import optimise
+    from l2norm.exporter.state import preserved
 
 # The newest that ONNX Runtime 1.19.2 loads.
 _PORTABLE_IR_VERSION = 10
@@ -40,9 +41,10 @@ def export(
     With `trainable`, every parameter stays an initializer under its PyTorch name, and the graph is
     one that ONNX Runtime training can differentiate. The report lists the sites and the refusals.
     """
-    if isinstance(path, str | os.PathLike) and (
-        Path(path).is_dir() or not Path(path).parent.is_dir()
-    ):
+    if not isinstance(path, str | os.PathLike):
+        if not hasattr(path, "write"):
+            raise L2NormError(f"the path must be a file's name or a binary file, not {path!r}")
+    elif Path(path).is_dir() or not Path(path).parent.is_dir():
         raise L2NormError(f"cannot write {path}: it must be a file in a folder that exists")
 
     options = {"verbose": False, **torch_onnx_export_kwargs}
@@ -61,7 +63,8 @@ def export(
         options.update(torchscript.KEEP_WEIGHTS)
 
     try:
-        exported = (dynamo if use_dynamo else torchscript).capture(model, args, options)
+        with preserved(model):
+            exported = (dynamo if use_dynamo else torchscript).capture(model, args, options)
     except torch.onnx.OnnxExporterError as error:
         raise L2NormError(f"PyTorch cannot export the model: {_first_cause(error)}") from error
     if trainable:

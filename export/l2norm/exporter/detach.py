@@ -26,9 +26,10 @@ def refuse_cut_gradients(model: Any, args: Any, kwargs: dict[str, Any] | None) -
         return
     if isinstance(model, torch.export.ExportedProgram):
         (args, kwargs), model = model.example_inputs or (args, kwargs), model.module()
-    args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
-    if args and isinstance(args[-1], dict) and not kwargs:
-        args, kwargs = args[:-1], args[-1]
+    else:  # As torch.onnx.export reads them.
+        args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
+        if args and isinstance(args[-1], dict) and not kwargs:
+            args, kwargs = args[:-1], args[-1]
 
     with preserved(model), torch.enable_grad():
         args, kwargs = tree_map_only(torch.Tensor, _tracked_copy, (args, kwargs or {}))

@@ -7,15 +7,20 @@ from l2norm import spec
 from l2norm.exporter.epsilons import true_scalar
 from l2norm.graph import add_functions
 
-# The optimiser takes x + c for x when |c| <= 1e-8.
-_TAKEN_FOR_ZERO = 1.1e-8
+# Operator -> the constant that makes it do nothing, and how near the optimiser takes for equal.
+_TAKEN_FOR_NEUTRAL = {
+    "Add": (0, 1.1e-8),
+    "Sub": (0, 1.1e-8),
+    "Mul": (1, 1.1e-5),
+    "Div": (1, 1.1e-5),
+}
 _HIDDEN_DOMAIN = "ai.l2norm.hidden"
 
 
 def optimise(model: ir.Model) -> None:
     for identifier in [key for key in model.functions if key[0] == spec.DOMAIN]:
         del model.functions[identifier]  # It would be inlined.
-    hidden = [node for node in model.graph.all_nodes() if _adds_small_epsilon(node)]
+    hidden = [node for node in model.graph.all_nodes() if _is_nearly_neutral(node)]
     for node in hidden:
         node.domain = _HIDDEN_DOMAIN
     model.opset_imports[_HIDDEN_DOMAIN] = 1
@@ -28,9 +33,10 @@ def optimise(model: ir.Model) -> None:
     add_functions(model)
 
 
-def _adds_small_epsilon(node: ir.Node) -> bool:
-    return (
-        not node.domain
-        and node.op_type in {"Add", "Sub"}
-        and any(0 < abs(true_scalar(value) or 0) <= _TAKEN_FOR_ZERO for value in node.inputs)
-    )
+def _is_nearly_neutral(node: ir.Node) -> bool:
+    """Such as x + 1e-9, or x * (1 - 1e-5) before an acos."""
+    if node.domain or node.op_type not in _TAKEN_FOR_NEUTRAL:
+        return False
+    neutral, margin = _TAKEN_FOR_NEUTRAL[node.op_type]
+    scalars = map(true_scalar, node.inputs)
+    return any(scalar is not None and 0 < abs(scalar - neutral) <= margin for scalar in scalars)

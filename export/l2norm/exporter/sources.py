@@ -1,13 +1,15 @@
 """A model and its inputs, from a .pt2 file or from a function that builds them."""
 
+import importlib.util
 import json
 import os
 import pickle
-import pkgutil
 import re
 import sys
 import zipfile
+from operator import attrgetter
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -16,6 +18,7 @@ from torch.export.pt2_archive import PT2ArchiveReader, constants
 
 from l2norm.errors import L2NormError
 
+_FILE_MODULE = "l2norm_source"
 _PICKLED = (
     "it holds pickled objects or compiled code, which would run as it loads. "
     "If you trust the file, pass --allow-pickle"
@@ -42,11 +45,9 @@ def load_source(source: str, *, allow_pickle: bool = False) -> tuple[Any, Any, d
 
 def _call_builder(source: str) -> tuple[Any, Any, dict[str, Any]]:
     where, _, name = source.rpartition(":")
-    is_file = where.endswith(".py")
-    sys.path.insert(0, str(Path(where).resolve().parent if is_file else Path.cwd()))
     try:
-        built = pkgutil.resolve_name(f"{Path(where).stem if is_file else where}:{name}")()
-    except Exception as error:
+        built = attrgetter(name)(_import(where))()
+    except (Exception, SystemExit) as error:
         raise L2NormError(f"calling {source} failed: {type(error).__name__}: {error}") from error
     match built:
         case torch.export.ExportedProgram():
@@ -59,6 +60,20 @@ def _call_builder(source: str) -> tuple[Any, Any, dict[str, Any]]:
         f"{source} must return (model, inputs) or (model, inputs, export options), "
         f"not {type(built).__name__}"
     )
+
+
+def _import(where: str) -> ModuleType:
+    if not where.endswith(".py"):
+        sys.path.insert(0, str(Path.cwd()))
+        return importlib.import_module(where)
+    # By its path, since its name may be taken or may be no module's name.
+    sys.path.insert(0, str(Path(where).resolve().parent))
+    specification = importlib.util.spec_from_file_location(_FILE_MODULE, where)
+    assert specification is not None
+    assert specification.loader is not None
+    module = sys.modules[_FILE_MODULE] = importlib.util.module_from_spec(specification)
+    specification.loader.exec_module(module)
+    return module
 
 
 def _load_program(path: Path, allow_pickle: bool) -> torch.export.ExportedProgram:

@@ -1,29 +1,28 @@
 """Keep a model and PyTorch as they were while the model runs."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import torch
 
 
 @contextmanager
 def preserved(model: object) -> Iterator[None]:
-    """Lend the model copies of its buffers, and restore its modes and the random generators.
+    """Lend the model copies of its buffers, and restore its attributes and the random generators.
 
-    The TorchScript exporter would leave every module in the root's mode.
+    A forward pass may fill a cache, and the TorchScript exporter leaves every module in the root's
+    mode. Parameters are too large to copy.
     """
-    modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
-    modes = [module.training for module in modules]
-    buffers = [(module, *named) for module in modules for named in module.named_buffers("", False)]
-    copies = {id(buffer): buffer.clone() for _, _, buffer in buffers}
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    try:
-        for module, name, buffer in buffers:
-            setattr(module, name, copies[id(buffer)])
-        with torch.random.fork_rng(gpus, device_type="cuda"):
-            yield
-    finally:
-        for module, name, buffer in buffers:
-            setattr(module, name, buffer)
-        for module, mode in zip(modules, modes, strict=True):
-            module.training = mode
+    with torch.random.fork_rng(gpus, device_type="cuda"), ExitStack() as undo:
+        copies: dict[int, torch.Tensor] = {}
+        for module in list(model.modules()) if isinstance(model, torch.nn.Module) else ():
+            undo.callback(setattr, module, "training", module.training)
+            undo.enter_context(mock.patch.dict(vars(module)))
+            if isinstance(module._buffers, dict):  # A scripted module cannot gain buffers.
+                undo.enter_context(mock.patch.dict(module._buffers))
+            for name, buffer in list(module.named_buffers("", False, remove_duplicate=False)):
+                undo.callback(setattr, module, name, buffer)
+                setattr(module, name, copies.setdefault(id(buffer), buffer.clone()))
+        yield

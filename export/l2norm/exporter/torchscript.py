@@ -11,12 +11,11 @@ import onnx_ir as ir
 import torch
 from torch.onnx._internal.torchscript_exporter import registration, symbolic_helper, utils
 
-from l2norm.exporter.state import preserved
-
 # With these, no weight is folded into another or merged with an equal one.
 KEEP_WEIGHTS = {"do_constant_folding": False, "keep_initializers_as_inputs": True}
 
 _SIXTEEN_BIT = {"Half": ir.DataType.FLOAT16, "BFloat16": ir.DataType.BFLOAT16}
+_INTEGERS = {"Bool", "Byte", "Char", "Short", "Int", "Long"}
 
 # Operator that can apply an epsilon -> the first opset that narrows it to the tensor's type.
 _GUARDS = {"add": 7, "max": 7, "maximum": 7, "clamp": 11, "clamp_min": 11}
@@ -25,7 +24,7 @@ _GUARDS = {"add": 7, "max": 7, "maximum": 7, "clamp": 11, "clamp_min": 11}
 def capture(model: Any, args: Any, options: dict[str, Any]) -> ir.Model:
     """The graph, with its scalars and `cosine_similarity` as the default exporter writes them."""
     file: Any = io.BytesIO()
-    with preserved(model), _own_translations(), _collecting_weights() as weights:
+    with _own_translations(), _collecting_weights() as weights:
         torch.onnx.export(model, args, file, **options, dynamo=False, export_params=False)
     exported = ir.from_proto(onnx.load_model_from_string(file.getvalue()))
     graph = exported.graph
@@ -101,7 +100,9 @@ def _cosine_similarity(g: Any, first: Any, second: Any, dim: Any, eps: Any) -> t
         first = g.op("Expand", first, g.op("Shape", second))
         second = g.op("Expand", second, g.op("Shape", first))
 
-    def unit(x: torch.Value) -> torch.Value:
+    def unit(x: Any) -> torch.Value:
+        if x.type().scalarType() in _INTEGERS:
+            x = g.op("Cast", x, to_i=ir.DataType.FLOAT.value)
         norm = g.op("Sqrt", symbolic_helper._reducesum_helper(g, g.op("Mul", x, x), [axis]))
         return g.op("Div", x, _registered("clamp_min")[g.opset](g, norm, eps))
 

@@ -9,14 +9,11 @@ import onnx_ir as ir
 from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.graph import load_model
-from l2norm.inputs import Feeds, model_inputs, required_inputs
-from l2norm.verify import backends, outputs, sites
+from l2norm.inputs import Feeds, cannot_run, model_inputs, required_inputs
+from l2norm.verify import backends, outputs, ranges, sites
 from l2norm.verify.epsilons import compare_sites
 from l2norm.verify.files import Runnable
 from l2norm.verify.results import Check, Verification
-
-# Past this, or its inverse, a chain's float32 squares leave their range.
-_SAFE_MAGNITUDE = 1e18
 
 
 def verify(
@@ -48,21 +45,15 @@ def verify(
         scratch = Path(folder)
         on_step("Running the reference")
         probes = [sites.Probe(site, model, scratch) for site in carried]
-        mended = None
-        if original:
-            lacks_range = not 1 / _SAFE_MAGNITUDE < outputs.largest_input(feeds) < _SAFE_MAGNITUDE
-            if compare_sites(model, source, result) or lacks_range:
-                mended = Runnable.write(source, scratch)
+        is_flawed = bool(original) and compare_sites(model, source, result)
+        mended = Runnable.write(ranges.watched(source), scratch)
         subject = Runnable.read(path, scratch)
         reference = Runnable.read(original, scratch) if original else subject
         cases = outputs.cases(feeds)
         try:
-            expectations = _expect(reference, mended, cases, limit)
+            expectations = _expect(reference, mended, cases, limit, is_flawed)
         except Exception as error:  # ONNX Runtime's errors share no other base class.
-            hint = (
-                "" if inputs else " If the generated inputs do not suit it, give sizes or inputs."
-            )
-            raise L2NormError(f"cannot run {str(original or path)!r}: {error}{hint}") from error
+            raise cannot_run(original or path, error, inputs) from error
 
         for name, backend in available.items():
             on_step(f"Running {name}")
@@ -83,18 +74,23 @@ def _fixed_sizes(model: ir.Model) -> int:
 
 
 def _expect(
-    reference: Runnable, mended: Runnable | None, cases: dict[str, Feeds], limit: float
+    reference: Runnable, mended: Runnable, cases: dict[str, Feeds], limit: float, is_flawed: bool
 ) -> list[outputs.Expectation]:
+    """`mended` stands in for a reference that is flawed, or that leaves its range in a case."""
     feeds = list(cases.values())
-    nudged = [outputs.nudged(case) for case in feeds]
-    plain = reference.run(
-        backends.or_evaluator(backends.stock), feeds if mended else feeds + nudged
-    )
+    plain = reference.run(backends.or_evaluator(backends.stock), feeds)
     kernel = backends.or_evaluator(backends.cpu_kernel)
-    best = mended.run(kernel, feeds + nudged) if mended else plain
+    best = mended.run(kernel, feeds + [outputs.nudged(case) for case in feeds])
+    in_range = [ranges.squares_fit(results.pop(ranges.PEAKS, [])) for results in best]
+    if not any(map(outputs.has_finite_value, (plain[0], best[0]))):
+        raise ArithmeticError("its outputs hold no finite value to compare.")
     return [
         outputs.Expectation(
-            case, plain[index], plain[0], best[index] if mended else None, limit
-        ).allowing_for(best[len(feeds) + index])
+            case,
+            plain[index],
+            plain[0],
+            best[index] if is_flawed or not in_range[index] else None,
+            limit,
+        ).allowing_for(best[index], best[len(feeds) + index])
         for index, case in enumerate(cases)
     ]

@@ -9,6 +9,7 @@ import onnx.reference
 
 from l2norm import ort, trt
 from l2norm.errors import needs_extra
+from l2norm.graph import load_model
 from l2norm.inputs import Feeds
 from l2norm.native import cuda
 
@@ -38,7 +39,7 @@ cpu_kernel: Backend = partial(_onnx_runtime, ort.session, _CPU)
 
 def _tensorrt(path: Path, example: Feeds) -> Run:
     runner = trt.runner_for(path, example)
-    names = [output.name for output in onnx.load(path, load_external_data=False).graph.output]
+    names = [str(output.name) for output in load_model(path).graph.outputs]
     return lambda feeds: list(map(runner.run(feeds).get, names))
 
 
@@ -49,7 +50,8 @@ def or_evaluator(backend: Backend) -> Backend:
         try:
             return backend(path, example)
         except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
-            return partial(onnx.reference.ReferenceEvaluator(onnx.load(path)).run, None)
+            model = onnx.load(path, format="protobuf")
+            return partial(onnx.reference.ReferenceEvaluator(model).run, None)
 
     return load
 

@@ -24,7 +24,10 @@ class Runnable:
     @classmethod
     def read(cls, path: Path, scratch: Path) -> "Runnable":
         model = load_model(path)
-        return cls.write(model, scratch) if _bfloat16_ends(model) else cls._at(path, model)
+        # ONNX Runtime picks the format by the suffix, and takes only names in UTF-8.
+        opens = path.suffix.lower() != ".ort" and str(path).isprintable()
+        as_it_is = opens and not _bfloat16_ends(model)
+        return cls._at(path, model) if as_it_is else cls.write(model, scratch)
 
     @classmethod
     def write(cls, model: ir.Model, scratch: Path) -> "Runnable":

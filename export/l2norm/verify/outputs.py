@@ -39,10 +39,6 @@ def _is_float(array: np.ndarray) -> bool:
     return array.dtype.kind == "f" or array.dtype == ml_dtypes.bfloat16
 
 
-def largest_input(feeds: Feeds) -> float:
-    return max((float(peak(a.astype(float))) for a in feeds.values() if _is_float(a)), default=1)
-
-
 @np.errstate(all="ignore")
 def cases(feeds: Feeds) -> dict[str, Feeds]:
     """The inputs, and each multiple whose norm their types can hold."""
@@ -87,9 +83,9 @@ class Expectation:
     mended: Outputs | None
     limit: float
 
-    def allowing_for(self, nudged_outputs: Outputs) -> "Expectation":
-        """With the limit raised by what a nudge of the inputs did to the reference itself."""
-        noise = _NOISE_MARGIN * self._error(nudged_outputs, self.mended or self.outputs)
+    def allowing_for(self, before: Outputs, after: Outputs) -> "Expectation":
+        """With the limit raised by what a nudge of the inputs did to the outputs."""
+        noise = _NOISE_MARGIN * self._error(after, before)
         # Far from its usual inputs a model may be chaotic. On those, that would excuse anything.
         if self.case == GIVEN:
             noise = min(noise, _NOISE_MARGIN * self.limit)
@@ -105,7 +101,9 @@ class Expectation:
             mended_error = self._error(actual, self.mended)
             if mended_error <= self.limit and not failed:
                 detail = f"the reference is {error:.1e} off: it lost an epsilon or left its range"
-            error = mended_error
+            # Agreeing with NaN says nothing, so on the main case the mended results decide.
+            fills_gaps = self.case == GIVEN and _count_not_finite(actual) < failed
+            error = mended_error if fills_gaps else min(error, mended_error)
         if error == WORST:
             detail = "an output has another shape, or is not finite"
         return Check(backend, self.case, error, self.limit, detail)
@@ -122,6 +120,10 @@ class Expectation:
 
 def _flat(names: list[str], outputs: Outputs) -> list[np.ndarray]:
     return [array for arrays in in_order_of(names, outputs) for array in arrays]
+
+
+def has_finite_value(outputs: Outputs) -> bool:
+    return any(np.isfinite(array).any() for array in _flat([], outputs))
 
 
 def _count_not_finite(outputs: Outputs) -> int:

@@ -1,0 +1,85 @@
+from pathlib import Path
+
+import pytest
+
+from l2norm.bench import chart, comparison, machine, timing
+from runtime_tests.cli.running import error_of, run, run_json, write, write_fused
+
+BENCH = ("bench", "--seconds", 0)
+MACHINE = machine.describe()
+
+
+@pytest.fixture(autouse=True)
+def without_waiting(monkeypatch):
+    """Importing the other frameworks, naming the processor and idling take seconds."""
+    monkeypatch.setattr(comparison, "installed_frameworks", list)
+    monkeypatch.setattr(machine, "describe", lambda: MACHINE)
+    monkeypatch.setattr(timing, "_wait_for_idle_threads", lambda: None)
+    monkeypatch.setattr(timing, "_SAMPLE_SECONDS", 1e-5)
+
+
+@pytest.mark.parametrize(("write_model", "first"), [(write, "as given"), (write_fused, "unfused")])
+def test_a_model(write_model, first):
+    result = run_json(*BENCH, write_model("model.onnx"), "--size", "n=5")
+    names = [entry["name"] for entry in result["entries"]]
+    assert names[:3] == [first, "fused, without the library", "fused, with the kernel"]
+    for entry in result["entries"]:
+        assert 0 < entry["low"] <= entry["median"] <= entry["high"]
+        assert entry["difference"] < 1e-6
+    assert "model.onnx, sites: 1, 1 thread" in run(*BENCH, "model.onnx").stdout
+
+
+@pytest.mark.parametrize("flags", [[], ["--gradient"], ["--type", "bfloat16", "--threads", "2"]])
+def test_a_shape(flags):
+    result = run_json(*BENCH, "--shape", "2x8x3", "--axes", "1", *flags)
+    assert (result["shape"], result["axes"]) == ([2, 8, 3], [1])
+    assert result["gradient"] == ("--gradient" in flags)
+    ours, *others = result["entries"]
+    assert ours["role"] == "ours"
+    assert ours["error"] <= 4
+    assert {"fallback", "floor"} <= {entry["role"] for entry in others}
+
+
+def test_a_chart_whose_title_is_an_odd_name():
+    run(*BENCH, Path(write("model.onnx")).rename("$\\x$\x1b.onnx"), "--chart", "speed.svg")
+    drawing = Path("speed.svg").read_text()
+    assert "fused, with the kernel" in drawing
+    assert r"$\x$\x1b.onnx" in drawing
+
+
+def test_a_chart_that_fails_leaves_the_old_one(monkeypatch):
+    def fill_the_disk(path, *_):
+        path.write_text("half")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(chart, "save_bars", fill_the_disk)
+    Path("speed.png").write_text("kept")
+    assert "No space" in error_of(*BENCH, "--shape", "2x8", "--chart", "speed.png")
+    assert [file.read_text() for file in Path().iterdir()] == ["kept"]
+
+
+@pytest.mark.parametrize("name", ["speed", "speed.txt", "missing/speed.png", "folder.png"])
+def test_a_bad_chart_is_refused_before_the_model_is_read(name):
+    Path("folder.png").mkdir()
+    assert repr(name) in error_of(*BENCH, "absent.onnx", "--chart", name)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("", "either a model or --shape"),
+        ("model.onnx --shape 2x8", "either a model or --shape"),
+        ("model.onnx --type float16", "go with --shape"),
+        ("model.onnx --size x=2x7", "cannot run 'model.onnx'"),
+        ("model.onnx --size n=2 --inputs x.npz", "either those or a file"),
+        ("--shape 2x8 --size n=2", "go with a model"),
+        ("--shape 2x", "integers"),
+        ("--shape 0x8", "1 or more"),
+        ("--shape 99999x99999", "limit"),
+        ("--shape 2x8 --axes 2", "out of range"),
+        ("--shape 2x8 --type int8", "float32"),
+    ],
+)
+def test_bad_arguments_get_one_message(arguments, cause):
+    write("model.onnx")
+    assert cause in error_of(*BENCH, *arguments.split())
