@@ -82,6 +82,14 @@ def test_fused_scale_is_not_reshaped_at_run_time():
     assert "Shape" not in op_types(fused.functions[0])
 
 
+def test_constant_scale_in_a_function_serves_calls_of_any_rank():
+    functions = f"""{HEADER} Twice (v) => (w) {{
+        c = Constant<value_float=2.0>() u = LpNormalization(v) w = Mul(u, c) }}"""
+    calls = "f = Flatten(x) z = local.Twice(f) y = local.Twice(x)"
+    model = parse(calls, y="float[b, 3, 4] y, float[b, 12] z", functions=functions)
+    assert len(fuse_checked(model)[1].sites) == 1
+
+
 def test_two_calls_do_not_give_the_same_tensor():
     functions = f"{HEADER} Noise (v) => (w) {{ w = RandomUniformLike(v) }}"
     body = "a = local.Noise(x) b = local.Noise(x) n = ReduceL2<axes=[-1]>(a) y = Div(b, n)"

@@ -96,8 +96,13 @@ class Rewriter:
             last.prepend(self._names.give(node, node_name(last)))
             return node.outputs[0]
 
+        # A function's shapes depend on the call.
+        shape = self._survey.facts[match.x].shape if is_in_main_graph else None
         scales = list(match.scales)
-        if (constant := np.array(match.coefficient, match.dtype.numpy())) != 1:
+        # On short rows ONNX Runtime is slow to broadcast one value, unless it has the full rank.
+        constant = np.full([1] * len(shape or ()), match.coefficient, match.dtype.numpy())
+        is_scalar = any(set(self._survey.facts[scale].shape or ()) <= {1} for scale in scales)
+        if constant != 1:
             scales.insert(0, insert("Constant", value=ir.tensor(constant, match.dtype)))
         inputs = (
             [match.x, reduce(lambda a, b: insert("Mul", a, b), scales)] if scales else [match.x]
@@ -113,12 +118,10 @@ class Rewriter:
             self._set_inputs(last, (y, match.other_factors[-1]))
         node.domain, node.version = spec.DOMAIN, None
         node.op_type = spec.SCALED_FORWARD if scales else spec.FORWARD
-        node.meta[STYLE] = match.style | Style.SCALE_BROADCASTS
+        node.meta[STYLE] = match.style if is_scalar else match.style | Style.SCALE_BROADCASTS
         attributes = node_attributes(match.attributes, match.stash)
         node.attributes.update((a.name, a) for a in ir.convenience.convert_attributes(attributes))
         self._set_inputs(node, inputs)
-        # A function's shapes depend on the call.
-        shape = self._survey.facts[match.x].shape if is_in_main_graph else None
         annotate(node.outputs[0], Fact(match.dtype, shape))
         self._rewritten.add(node)
         self._redirect_shape_readers(match)
