@@ -48,12 +48,22 @@ def test_the_library_suits_the_providers(monkeypatch, asked, available, machine,
     assert providers.library_for(asked, available) == library
 
 
-def test_the_same_options_serve_several_sessions():
+def assert_runs_the_kernel(session):
+    np.testing.assert_allclose(session.run(None, HUGE), [[[0.6, 0.8]]], 1e-6)
+
+
+@pytest.mark.every_onnxruntime
+def test_options_serve_several_sessions_and_so_do_those_that_a_session_hands_back():
     options = ort.register(ort.register(onnxruntime.SessionOptions()))
-    for _ in range(2):
-        np.testing.assert_allclose(
-            ort.session(MODEL, options).run(None, HUGE), [[[0.6, 0.8]]], 1e-6
-        )
+    for each in (options, ort.session(MODEL, options).get_session_options()):
+        assert_runs_the_kernel(ort.session(MODEL, each))
+
+
+def test_arguments_of_the_wrong_kind_are_named():
+    with pytest.raises(L2NormError, match="ModelProto, got tuple"):
+        ort.session((MODEL, "the report that fuse also returns"))
+    with pytest.raises(L2NormError, match="SessionOptions, got list"):
+        ort.session(MODEL, [CPU])
 
 
 def test_options_with_cpu_kernels_are_refused_for_a_gpu_session(monkeypatch):
@@ -67,8 +77,7 @@ def test_options_with_cpu_kernels_are_refused_for_a_gpu_session(monkeypatch):
 def test_a_cpu_session_never_asks_for_cuda(monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: GPU_WHEEL)
     monkeypatch.setattr(cuda, "devices", lambda: pytest.fail("the driver was loaded"))
-    options = ort.session(MODEL).get_session_options()
-    assert options.get_session_config_entry("l2norm.library") == CPU_LIBRARY
+    assert_runs_the_kernel(ort.session(MODEL))
     assert "cuda" not in builds.run("nm", "--dynamic", ort.library_path()).lower()
 
 
@@ -76,5 +85,4 @@ def test_a_cpu_session_never_asks_for_cuda(monkeypatch):
 def test_the_cuda_library_also_serves_the_cpu_provider():
     options = onnxruntime.SessionOptions()
     options.register_custom_ops_library(ort.library_path(cuda=True))
-    session = onnxruntime.InferenceSession(MODEL.SerializeToString(), options, [CPU])
-    np.testing.assert_allclose(session.run(None, HUGE), [[[0.6, 0.8]]], 1e-6)
+    assert_runs_the_kernel(onnxruntime.InferenceSession(MODEL.SerializeToString(), options, [CPU]))

@@ -1,6 +1,8 @@
 """Run the operators on our kernels in ONNX Runtime."""
 
 import os
+import threading
+import weakref
 from typing import TYPE_CHECKING, Any
 
 from l2norm.errors import L2NormError, needs_extra
@@ -15,7 +17,10 @@ if TYPE_CHECKING:
 
 __all__ = ["library_path", "register", "session"]
 
-_REGISTERED = "l2norm.library"  # A configuration entry of the session options.
+# Session options -> their library. A configuration entry would not do: the options that a session
+# hands back keep their entries but lose their libraries' operators.
+_registered: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
 
 
 def library_path(*, cuda: bool = False) -> str:
@@ -37,19 +42,19 @@ def register(
     with needs_extra("cpu"):
         import onnxruntime
 
+    if not isinstance(session_options, onnxruntime.SessionOptions):
+        raise L2NormError(f"expected SessionOptions, got {type(session_options).__name__}")
     wanted = library_for(providers, onnxruntime.get_available_providers())
-    try:
-        registered = session_options.get_session_config_entry(_REGISTERED)
-    except RuntimeError:
-        registered = None
-    if registered is None and wanted is not None:
-        session_options.register_custom_ops_library(library_path(cuda=wanted == CUDA_LIBRARY))
-        session_options.add_session_config_entry(_REGISTERED, wanted)
-    elif wanted not in (registered, CPU_LIBRARY):
-        raise L2NormError(
-            "these session options already hold l2norm's kernels for other execution providers, "
-            "which would take its nodes off the accelerator: use new options"
-        )
+    with _lock:
+        registered = _registered.get(session_options)
+        if registered is None and wanted is not None:
+            session_options.register_custom_ops_library(library_path(cuda=wanted == CUDA_LIBRARY))
+            _registered[session_options] = wanted
+        elif wanted not in (registered, CPU_LIBRARY):
+            raise L2NormError(
+                "these session options already hold l2norm's kernels for other execution "
+                "providers, which would take its nodes off the accelerator: use new options"
+            )
     return session_options
 
 
@@ -67,7 +72,10 @@ def session(
     # Newer releases let the options name the providers. With none anywhere, sessions use the CPU.
     options_name_them = hasattr(options, "has_providers") and options.has_providers()
     register(options, providers or (None if options_name_them else [CPU]))
-    if not isinstance(path_or_model, str | os.PathLike | bytes):
+    if hasattr(path_or_model, "SerializeToString"):
         path_or_model = path_or_model.SerializeToString()
+    if not isinstance(path_or_model, str | os.PathLike | bytes):
+        kind = type(path_or_model).__name__
+        raise L2NormError(f"the model must be a path, bytes or an onnx.ModelProto, got {kind}")
     check_operator_version(path_or_model)
     return onnxruntime.InferenceSession(path_or_model, options, providers, **kwargs)
