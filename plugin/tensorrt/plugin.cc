@@ -36,10 +36,6 @@ int64_t Volume(const Dims& dims) {
   return std::accumulate(dims.d, End(dims), int64_t{1}, std::multiplies<>());
 }
 
-bool IsKnown(const Dims& dims) {
-  return std::all_of(dims.d, End(dims), [](int64_t size) { return size >= 0; });
-}
-
 class Plugin final : public IPluginV3,
                      public IPluginV3OneCore,
                      public IPluginV3OneBuild,
@@ -99,20 +95,13 @@ class Plugin final : public IPluginV3,
            KernelType(tensor.type) != 0;
   }
 
-  // Refuses at build time what is already known to be wrong.
+  // Refuses bad shapes at build time. A profile's largest shapes must fit together like any others.
   int32_t configurePlugin(const DynamicPluginTensorDesc* inputs, int32_t input_count,
                           const DynamicPluginTensorDesc* /*outputs*/,
                           int32_t /*output_count*/) noexcept override {
     return Status([&] {
       CheckInputCount(input_count);
-      PluginTensorDesc tensors[3]{};
-      std::transform(inputs, inputs + input_count, tensors, [](auto& input) { return input.desc; });
-      const auto is_known = [](const PluginTensorDesc& tensor) { return IsKnown(tensor.dims); };
-      if (std::all_of(tensors, tensors + input_count, is_known)) {
-        DescribeCall(tensors);
-      } else {
-        Describe(tensors[x_index()].type, inputs[x_index()].max, kUnscaled);
-      }
+      DescribeLargest(inputs);
     });
   }
 
@@ -120,11 +109,8 @@ class Plugin final : public IPluginV3,
                           const DynamicPluginTensorDesc* /*outputs*/,
                           int32_t /*output_count*/) const noexcept override {
     return Guarded<size_t>(op_.name, layer_.c_str(), 0, [&] {
-      const DynamicPluginTensorDesc& x = inputs[x_index()];
-      l2norm_problem largest = Describe(x.desc.type, x.max, kUnscaled);
-      const bool with_dscale = op_.output_count() == 2;
-      if (with_dscale && Volume(inputs[2].max) > 1) largest.scale_count = largest.length;
-      return l2norm_cuda_workspace_bound(&largest, with_dscale ? 1 : 0);
+      const l2norm_problem largest = DescribeLargest(inputs);
+      return l2norm_cuda_workspace_bound(&largest, op_.output_count() == 2 ? 1 : 0);
     });
   }
 
@@ -138,7 +124,8 @@ class Plugin final : public IPluginV3,
                   const void* const* inputs, void* const* outputs, void* workspace,
                   cudaStream_t stream) noexcept override {
     return Status([&] {
-      const l2norm_problem problem = DescribeCall(tensors);
+      const l2norm_problem problem =
+          Describe(tensors[0].type, [&](int i) { return tensors[i].dims; });
       const void* scale = op_.is_scaled ? inputs[x_index() + 1] : nullptr;
       if (op_.is_gradient) {
         Check(l2norm_cuda_backward(&problem, inputs[0], inputs[1], scale, outputs[0],
@@ -170,21 +157,20 @@ class Plugin final : public IPluginV3,
     if (static_cast<size_t>(count) != op_.input_count()) Check("it has the wrong number of inputs");
   }
 
-  l2norm_problem Describe(DataType type, const Dims& x, int64_t scale_elements) const {
+  // shape_of(i) is the shape of the i-th input.
+  template <class ShapeOf>
+  l2norm_problem Describe(DataType type, const ShapeOf& shape_of) const {
+    const Dims first = shape_of(0);
+    const Dims x = shape_of(x_index());
+    if (!std::equal(first.d, End(first), x.d, End(x))) Check("dY and X must have the same shape");
+    const int64_t scale = op_.is_scaled ? Volume(shape_of(x_index() + 1)) : kUnscaled;
     l2norm_problem problem{};
-    Check(
-        DescribeProblem(attributes_, KernelType(type), x.d, End(x) - x.d, scale_elements, problem));
+    Check(DescribeProblem(attributes_, KernelType(type), x.d, End(x) - x.d, scale, problem));
     return problem;
   }
 
-  l2norm_problem DescribeCall(const PluginTensorDesc* inputs) const {
-    const Dims& first = inputs[0].dims;
-    const Dims& x = inputs[x_index()].dims;
-    if (!std::equal(first.d, End(first), x.d, End(x))) {
-      Check("dY and X must have the same shape");
-    }
-    return Describe(inputs[0].type, x,
-                    op_.is_scaled ? Volume(inputs[x_index() + 1].dims) : kUnscaled);
+  l2norm_problem DescribeLargest(const DynamicPluginTensorDesc* inputs) const {
+    return Describe(inputs[0].desc.type, [&](int i) { return inputs[i].max; });
   }
 
   const Operator& op_;

@@ -128,6 +128,23 @@ def test_errors_name_the_layer_and_leave_the_old_engine():
     assert files() == ["old.engine", "site.onnx"]
 
 
+def test_a_scale_that_cannot_fit_fails_the_build_although_the_batch_is_dynamic():
+    path = save(spec.SCALED_FORWARD, shape=("batch", 8), scale_shape=(3,))
+    with pytest.raises(L2NormError, match="layer 'site': the scale must hold"):
+        trt.build_engine(path, opt_shapes={"X": (2, 8)})
+
+
+def test_an_operator_that_tensorrt_lacks_is_named_with_the_cause():
+    path = cli.write_fused("det.onnx", "[volume] y = Det(x)", "(float[2, 2] x) => (float y)")
+    with pytest.raises(L2NormError, match="Det node 'volume': UNSUPPORTED_NODE"):
+        trt.build_engine(path)
+
+
+def test_an_example_needs_every_input():
+    with pytest.raises(L2NormError, match=r"needs the inputs \['X'\]"):
+        trt.runner_for(save(), {})
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -1,7 +1,6 @@
 """`l2norm engine`."""
 
 import signal
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,8 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from l2norm.cli import options
+from l2norm.cli.files import replacing
 from l2norm.cli.output import print_json, print_line, printable
-from l2norm.errors import L2NormError
 
 
 def _shapes(*flags: str, help: str) -> Any:
@@ -49,7 +48,7 @@ def engine(
     from l2norm.trt.profiles import Profile, parse_shapes
 
     profile = Profile(*map(parse_shapes, (min_shapes, opt_shapes, max_shapes)))
-    with _replacing(output, model) as staged, _progress_bars() as on_progress:
+    with replacing(output, model) as staged, _progress_bars() as on_progress:
         built = build(model, profile, plugin, embed_plugin, on_progress=on_progress)
         staged.write_bytes(built.engine)
 
@@ -63,19 +62,6 @@ def engine(
         print_line("The file has no fused site. `l2norm fuse` finds them.")
     elif built.plugin_layers and not embed_plugin:
         print_line("To load it, first call l2norm.trt.register(), or load libl2norm_trt.")
-
-
-@contextmanager
-def _replacing(output: Path, model: Path) -> Iterator[Path]:
-    """A file that takes the output's place at the end. A bad output fails before the long build."""
-    if output.exists() and (not output.is_file() or (model.exists() and output.samefile(model))):
-        raise L2NormError(f"cannot write {str(output)!r}: it is a folder, a device or the model")
-    try:
-        with tempfile.TemporaryDirectory(dir=output.parent, prefix=".l2norm-") as folder:
-            yield Path(folder, "engine")
-            Path(folder, "engine").replace(output)
-    except OSError as error:
-        raise L2NormError(f"cannot write {str(output)!r}: {error.strerror or error}") from error
 
 
 @contextmanager

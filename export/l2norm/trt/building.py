@@ -64,11 +64,13 @@ def build(
     if plugin and sites:
         register()
 
-    with checking(f"TensorRT cannot build {os.fspath(path)!r}") as checked:
+    failure = f"TensorRT cannot build {os.fspath(path)!r}"
+    with checking(failure) as checked:
         builder = trt.Builder(logger())
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         parser = trt.OnnxParser(network, logger())  # It owns the weights until the build is over.
-        checked(parser.parse(model, str(Path(path).absolute())))
+        if not parser.parse(model, str(Path(path).absolute())):
+            raise L2NormError(f"{failure}: {_first_error(parser)}")
         config = builder.create_builder_config()
         add_profile(profile, builder, network, config)
         if embed_plugin:
@@ -96,6 +98,15 @@ def _read(path: str | os.PathLike[str], plugin: bool) -> tuple[bytes, int]:
         if plugin:
             node.attributes.add(ir.AttrString("plugin_namespace", spec.DOMAIN))
     return ir.to_proto(model).SerializeToString(), len(nodes)
+
+
+def _first_error(parser: Any) -> str:
+    """The parser's log buries the cause under a dump of the node."""
+    if not parser.num_errors:
+        return "its parser gave no cause"
+    error = parser.get_error(0)
+    node = f"{error.node_operator()} node {error.node_name()!r}: " if error.node() >= 0 else ""
+    return f"{node}{error.code().name} ({error.desc()})"
 
 
 def _is_ours(layer: Any) -> bool:

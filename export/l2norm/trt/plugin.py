@@ -75,18 +75,11 @@ class Plugin(*_INTERFACES):  # type: ignore[misc]
         return is_linear and tensor.type == first.type and tensor.type in _TYPES
 
     def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """Refuses at build time what is already known to be wrong."""
-        with _logged(self.op, self.layer):
-            if all(size >= 0 for tensor in inputs for size in tensor.desc.dims):
-                self._describe_call([tensor.desc for tensor in inputs])
-            else:
-                self._largest(inputs)
+        """Refuses bad shapes now. A profile's largest shapes must fit together like any others."""
+        self._describe_largest(inputs)
 
     def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
-        with _logged(self.op, self.layer):
-            largest, with_dscale = self._largest(inputs), "dS" in self.output_names
-        if with_dscale and math.prod(inputs[-1].max) > 1:
-            largest.scale_count = largest.length
+        largest, with_dscale = self._describe_largest(inputs), "dS" in self.output_names
         return cuda.library().l2norm_cuda_workspace_bound(largest, with_dscale)
 
     def set_tactic(self, tactic: int) -> None:
@@ -105,7 +98,8 @@ class Plugin(*_INTERFACES):  # type: ignore[misc]
         stream: int,
     ) -> None:
         with _logged(self.op, self.layer):
-            problem, kernels = self._describe_call(tensors), cuda.library()
+            problem = self._describe(tensors[0].type, [tensor.dims for tensor in tensors])
+            kernels = cuda.library()
             at = dict(zip(self.input_names + self.output_names, [*inputs, *outputs], strict=True))
             if "dY" in at:
                 launch, names = kernels.l2norm_cuda_backward, ["dY", "X", "S", "dX", "dS"]
@@ -118,15 +112,15 @@ class Plugin(*_INTERFACES):  # type: ignore[misc]
             raise L2NormError("it has the wrong number of inputs")
         return dict(zip(self.input_names, inputs, strict=True))
 
-    def _largest(self, inputs: Sequence[Any]) -> native.Problem:
-        x = self._named(inputs)["X"]
-        return native.describe(_TYPES[x.desc.type], tuple(x.max), self.attributes)
+    def _describe_largest(self, inputs: Sequence[Any]) -> native.Problem:
+        with _logged(self.op, self.layer):
+            return self._describe(inputs[0].desc.type, [tensor.max for tensor in inputs])
 
-    def _describe_call(self, inputs: Sequence[Any]) -> native.Problem:
-        shapes = self._named([tuple(tensor.dims) for tensor in inputs])
+    def _describe(self, dtype: Any, input_shapes: Sequence[Any]) -> native.Problem:
+        shapes = self._named([tuple(shape) for shape in input_shapes])
         if shapes.get("dY", shapes["X"]) != shapes["X"]:
             raise L2NormError("dY and X must have the same shape")
-        problem = native.describe(_TYPES[inputs[0].type], shapes["X"], self.attributes)
+        problem = native.describe(_TYPES[dtype], shapes["X"], self.attributes)
         if "S" in shapes:
             problem.scale_count = math.prod(shapes["S"])
             if problem.scale_count not in (1, problem.length):

@@ -84,6 +84,8 @@ class Example(NamedTuple):
     feeds: Mapping[str, np.ndarray]
 
     def bounds(self, inputs: Sequence[Any]) -> Bounds:
+        if missing := [tensor.name for tensor in inputs if tensor.name not in self.feeds]:
+            raise L2NormError(f"the model needs the inputs {missing}")
         pairs = ((tensor.is_shape_tensor, self.feeds[tensor.name]) for tensor in inputs)
         return [
             [array.ravel().tolist() if holds else list(array.shape)] * 3 for holds, array in pairs
