@@ -124,6 +124,22 @@ def test_raising_the_opset_keeps_each_operator_s_meaning(node):
     assert fuse_checked(parse(body, opset=10))[1].sites
 
 
+def resized(scales):
+    constant = f"s = Constant<value=float[3] {{{scales}}}>()"
+    body = f"{NORM} u = Div(x, n) {constant} y = Resize(u, s)"
+    return parse(body, y="float[b, ?, ?] y", opset=10)
+
+
+@pytest.mark.parametrize("scales", ["1, 0.7, 0.6", "1, 1.5, 2.5"])
+def test_raising_the_opset_keeps_a_nearest_resize(scales):
+    assert fuse_checked(resized(scales))[1].sites
+
+
+def test_a_resize_that_no_later_opset_can_express_is_refused():
+    with pytest.raises(l2norm.L2NormError, match=r"Resize 'y'.*opset 11"):
+        l2norm.fuse(resized("1, 0.7, 1.5"))
+
+
 def test_ir_3_weights_do_not_become_overridable():
     model = parse(f"{NORM} d = Max(n, eps) u = Div(x, d) y = Add(u, g4)", opset=8, ir_version=3)
     feeds = make_feeds(model)

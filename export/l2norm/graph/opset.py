@@ -11,7 +11,7 @@ from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.graph import tensors
 from l2norm.graph.fallback import MIN_OPSET, import_standard_ops, standard_opset
-from l2norm.graph.nodes import all_graphs, all_nodes
+from l2norm.graph.nodes import all_graphs, all_nodes, node_name
 
 
 def inline(model: ir.Model, is_chosen: Callable[[ir.Function], bool]) -> None:
@@ -57,9 +57,26 @@ def raise_opset(model: ir.Model) -> str:
     for tensor, replace in list(tensors.tensor_slots(raised)):
         if isinstance(tensor, ir.ExternalTensor):
             replace(weights[str(tensor.location)])
+    if opset == 10:
+        _keep_resize_rounding(raised)
     _copy_metadata(model, raised)
     model.graph = raised.graph
     return f"Raised the opset from {opset} to {MIN_OPSET}."
+
+
+def _keep_resize_rounding(model: ir.Model) -> None:
+    """Opset 10's nearest Resize rounds up where it shrinks. The converter always rounds down."""
+    for node in all_nodes(model):
+        if node.op_type != "Resize" or node.attributes.get_string("mode", "nearest") != "nearest":
+            continue
+        scales = node.inputs[2] and ir.convenience.get_const_tensor(node.inputs[2])
+        if scales is None or scales.numpy().min() < 1 < scales.numpy().max():
+            raise L2NormError(
+                f"the nearest Resize {node_name(node)!r} may round otherwise once opset 10 is "
+                f"raised to {MIN_OPSET}, which the operator needs: export in opset 11 or later"
+            )
+        if scales.numpy().min() < 1:
+            node.attributes.add(ir.AttrString("nearest_mode", "ceil"))
 
 
 def _copy_metadata(source: ir.Model, target: ir.Model) -> None:
