@@ -54,7 +54,8 @@ def model():
 
 @pytest.mark.parametrize("flags", [[], ["--trainable"], ["--allow-pickle"]])
 def test_a_pt2_file(model, flags):
-    assert "1 site fused" in run("export", "model.pt2", "-o", "out.onnx", *flags).stdout
+    source = Path("model.pt2").rename("not UTF-8: \udcff")
+    assert "1 site fused" in run("export", source, "-o", "out.onnx", *flags).stdout
     assert_matches("out.onnx", model, randn(3, 4))
 
 

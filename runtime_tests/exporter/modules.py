@@ -3,11 +3,14 @@
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 import torch
 from torch import nn
 
 import l2norm
 from l2norm import spec
+
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="gone from this PyTorch")
 
 
 class Function(nn.Module):

@@ -15,6 +15,7 @@ from runtime_tests.exporter.modules import (
     Function,
     assert_matches,
     fused_nodes,
+    needs_jit,
     nodes,
     norm,
     randn,
@@ -75,6 +76,7 @@ def test_an_exported_program_is_used_and_not_changed(path):
     assert_matches(path, encoder(), randn(7, 4))
 
 
+@needs_jit
 def test_a_scripted_model(path):
     model = torch.jit.script(nn.CosineSimilarity())
     assert len(l2norm.export(model, (X, X + 1), path, dynamo=False).sites) == 2
@@ -96,10 +98,11 @@ def test_cosine_similarity_takes_integers_under_torchscript(path):
 
 @pytest.mark.parametrize(
     ("use_dynamo", "opset", "written"),
-    [(False, 11, 13), (False, 17, 17), (True, 21, 21), (True, 23, 23)],
+    [(False, 11, 13), (False, 17, 17), (True, 17, 18), (True, 21, 21), (True, 23, 23)],
 )
 def test_opsets(use_dynamo, opset, written, path):
-    l2norm.export(encoder(), (X,), path, dynamo=use_dynamo, opset_version=opset)
+    report = l2norm.export(encoder(), (X,), path, dynamo=use_dynamo, opset_version=opset)
+    assert any("not the requested" in note for note in report.notes) == (opset != written)
     model = onnx.load(path)
     assert {entry.domain: entry.version for entry in model.opset_import}[""] == written
     assert 8 <= model.ir_version <= (10 if opset <= 21 else 11)

@@ -8,7 +8,15 @@ from torch import nn
 from torch.nn.functional import linear, normalize
 
 import l2norm
-from runtime_tests.exporter.modules import Function, assert_matches, fused_nodes, nodes, norm, randn
+from runtime_tests.exporter.modules import (
+    Function,
+    assert_matches,
+    fused_nodes,
+    needs_jit,
+    nodes,
+    norm,
+    randn,
+)
 
 X = randn(2, 3, 8)
 
@@ -143,6 +151,7 @@ def test_an_exported_program_with_a_dict_as_its_last_input(path):
     assert len(l2norm.export(program, (), path, trainable=True).sites) == 1
 
 
+@needs_jit
 def test_a_stopped_gradient_is_refused_in_a_traced_model(path):
     model = torch.jit.trace(Function(CUTS["detach"]), X)
     with pytest.raises(l2norm.L2NormError, match="detach"):

@@ -2,7 +2,7 @@
 
 import functools
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,7 +40,8 @@ def compare_model(
     plain_name = "unfused" if our_nodes(plain) else "as given"
     unfuse_model(plain)
     report = fuse_model(fused)
-    runs, outputs = {}, {}
+    runs: dict[str, Callable[[], object]] = {}
+    outputs = {}
     with tempfile.TemporaryDirectory() as scratch:
         plain_file, fused_file = (Runnable.write(model, Path(scratch)) for model in (plain, fused))
         feeds = plain_file.fit(feeds)

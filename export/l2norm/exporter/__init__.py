@@ -54,10 +54,9 @@ def export(
     with_values = options.pop("export_params", True)
     as_inputs = options.pop("keep_initializers_as_inputs", False)
     weights_may_change = trainable or as_inputs or not with_values
+    requested_opset = options.get("opset_version")
     if trainable:
-        options["opset_version"] = training.choose_opset(
-            options.get("opset_version"), dynamo=use_dynamo
-        )
+        options["opset_version"] = training.choose_opset(requested_opset, dynamo=use_dynamo)
         refuse_cut_gradients(model, args, options.get("kwargs"))
     if weights_may_change and not use_dynamo:
         options.update(torchscript.KEEP_WEIGHTS)
@@ -71,6 +70,8 @@ def export(
         training.note_batch_statistics(exported)
     held = weights.hold(exported, model) if weights_may_change else {}
     report = fuse_model(exported, trainable=weights_may_change)
+    if requested_opset and requested_opset != (opset := exported.opset_imports[""]):
+        report.notes.append(f"The file has opset {opset}, not the requested {requested_opset}.")
     widen_vanishing_guards(exported, report)
     if optimize or trainable:
         optimise(exported)

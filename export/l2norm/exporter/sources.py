@@ -10,7 +10,7 @@ import zipfile
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, BinaryIO
 from unittest import mock
 
 import torch
@@ -78,24 +78,24 @@ def _import(where: str) -> ModuleType:
 
 def _load_program(path: Path, allow_pickle: bool) -> torch.export.ExportedProgram:
     try:
-        _refuse_other_formats(path)
-        if allow_pickle:
-            return torch.export.load(path)
-        _refuse_pickled_payloads(path)
-        # torch.export.load tries again with the full unpickler when the safe one refuses.
-        with mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"):
-            return torch.export.load(path)
+        with path.open("rb") as file, mock.patch.dict(os.environ):
+            _refuse_other_formats(file)
+            if not allow_pickle:
+                _refuse_pickled_payloads(file)
+                # torch.export.load tries again with the full unpickler when the safe one refuses.
+                os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
+            file.seek(0)
+            return torch.export.load(file)
     except Exception as error:
         pickled = isinstance(error, pickle.UnpicklingError)
         cause = _PICKLED if pickled else getattr(error, "strerror", None) or error
         raise L2NormError(f"cannot read {str(path)!r}: {cause}") from error
 
 
-def _refuse_other_formats(path: Path) -> None:
-    with path.open("rb") as file:
-        head = file.read(64)
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
+def _refuse_other_formats(file: BinaryIO) -> None:
+    head = file.read(64)
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
             if not any(name.endswith("/archive_format") for name in archive.namelist()):
                 raise L2NormError(_CHECKPOINT)
         return
@@ -104,9 +104,10 @@ def _refuse_other_formats(path: Path) -> None:
             raise L2NormError(cause)
 
 
-def _refuse_pickled_payloads(path: Path) -> None:
+def _refuse_pickled_payloads(file: BinaryIO) -> None:
     """Those that PyTorch would open without going through torch.load."""
-    with PT2ArchiveReader(str(path)) as archive:
+    file.seek(0)
+    with PT2ArchiveReader(file) as archive:
         for name in archive.get_file_names():
             if name.startswith(constants.AOTINDUCTOR_DIR):
                 raise pickle.UnpicklingError(name)

@@ -11,7 +11,8 @@ _SAFE_MAGNITUDE = 1e17
 
 def watched(model: ir.Model) -> ir.Model:
     """The same model, with one more output: the largest magnitude that each site is given."""
-    graph, peaks = model.graph, []
+    graph = model.graph
+    peaks: list[ir.Value] = []
     for node, site in forward_nodes(model).items():
         if node.graph is graph and site.dtype == "float32":
             magnitudes = ir.node("Abs", node.inputs[:1])
