@@ -41,9 +41,9 @@ endif()
 
 add_library(l2norm_cuda_objects OBJECT launch.cu plan.cc)
 target_link_libraries(l2norm_cuda_objects PRIVATE l2norm_core)
-# With no implicit fusing, the GPU rounds exactly as the host emulation of the tests does.
+# With no implicit fusing or flushing, the GPU rounds exactly as the tests' host emulation does.
 target_compile_options(l2norm_cuda_objects PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--threads=0;-Xfatbin=-compress-all>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--ftz=false;--threads=0;-Xfatbin=-compress-all>")
 
 # Each library carries the kernels and CUDA's runtime, so that it can be deployed as one file.
 find_package(Threads REQUIRED)

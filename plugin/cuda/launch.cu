@@ -2,6 +2,7 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <initializer_list>
 
 #include "capi/l2norm_cuda.h"
 #include "core/problem.h"
@@ -17,7 +18,6 @@ constexpr int kScaleThreadsLog2 = 17;  // about as many as a large GPU runs at o
 constexpr int kFoldSize = 512;
 constexpr int64_t kBatchWorkspace = 8 << 20;
 constexpr int64_t kBatchPadding = int64_t{3} * kPackBytes;
-constexpr int kOldestCapability = 75;
 
 const char* Describe(cudaError_t error) {
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
@@ -214,15 +214,25 @@ size_t WorkspaceBound(const l2norm_problem* largest, bool with_dscale) {
   return kBatchWorkspace + (sums + kFoldSize) * sizeof(ScaleSum<double>);
 }
 
+// Worked out, not tried: loading a kernel would create a context on a GPU that may never be used.
 const char* CheckDevice() {
   int device = 0;
   int major = 0;
   int minor = 0;
+  int driver = 0;
   if (const char* error = Describe(cudaGetDevice(&device))) return error;
   cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
   cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
-  if (10 * major + minor >= kOldestCapability) return nullptr;
-  return "the CUDA kernels need a GPU of compute capability 7.5 or later";
+  cudaDriverGetVersion(&driver);
+  int nearest = 0;
+  for (const int built : {__CUDA_ARCH_LIST__}) {
+    if (built <= 100 * major + 10 * minor) nearest = std::max(nearest, built);
+  }
+  if (nearest == 0) return "this GPU is older than any that the CUDA kernels were built for";
+  // Machine code serves one major version. A driver compiles no PTX from a newer nvcc.
+  if (nearest / 100 == major || driver >= CUDART_VERSION) return nullptr;
+  return "the driver is too old to compile the CUDA kernels for this GPU: update it, or reinstall "
+         "l2norm with CUDAARCHS=native";
 }
 
 template <bool kBackward>

@@ -21,7 +21,8 @@ template <class To, class From>
 __device__ __forceinline__ To BitCast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  memcpy(static_cast<void*>(&to), &from, sizeof(To));
+  // The casts vouch for CUDA's 16-bit types, which are plain bits but declare constructors.
+  memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof(To));
   return to;
 }
 
@@ -72,9 +73,9 @@ class alignas(kPackBytes) Pack {
   // Rounds two values into elements j and j + 1, for an even j.
   __device__ __forceinline__ void SetPair(int j, Real<T> even, Real<T> odd) {
     if constexpr (std::is_same_v<T, __half>) {
-      words_[j / 2] = BitCast<Word>(__floats2half2_rn(even, odd));
+      words_[j / 2] = BitCast<Word>(::__floats2half2_rn(even, odd));
     } else if constexpr (kPaired) {
-      words_[j / 2] = BitCast<Word>(__floats2bfloat162_rn(even, odd));
+      words_[j / 2] = BitCast<Word>(::__floats2bfloat162_rn(even, odd));
     } else {
       words_[j] = even;
       words_[j + 1] = odd;

@@ -230,3 +230,17 @@ def _call_without_workspace():
 def test_a_missing_workspace_is_an_error():
     with pytest.raises(L2NormError, match="needs a workspace"):
         emulation.run(_call_without_workspace)
+
+
+def _check_device(capability, driver_age):
+    library = emulation.library()
+    library.emulator_pretend(capability, driver_age)
+    native.check(library.l2norm_cuda_check_device())
+
+
+def test_a_gpu_needs_machine_code_or_a_driver_that_can_compile_the_ptx():
+    for gpu in [(75, 1), (86, 1), (90, 1), (100, 0), (120, -1)]:
+        emulation.run(_check_device, *gpu)
+    for gpu, cause in {(70, 0): "GPU is older", (120, 1): "driver is too old"}.items():
+        with pytest.raises(L2NormError, match=cause):
+            emulation.run(_check_device, *gpu)

@@ -3,22 +3,25 @@
 // careful path would mend the harm of a NaN.
 #include "device.h"
 
-#include <sanitizer/asan_interface.h>
 #include <ucontext.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
-#include <deque>
 #include <utility>
 #include <vector>
 
 #include "cuda/pack.cuh"
 #include "cuda/plan.h"
 
+// NOLINTBEGIN(bugprone-reserved-identifier): clang-tidy's wheel has no sanitizer headers.
+extern "C" void __asan_poison_memory_region(const volatile void* start, size_t size);
+extern "C" void __asan_unpoison_memory_region(const volatile void* start, size_t size);
+// NOLINTEND(bugprone-reserved-identifier)
+
 uint3 threadIdx;
 uint3 blockIdx;
-dim3 blockDim;
+uint3 blockDim;
 
 namespace {
 constexpr size_t kSharedLimit = size_t{48} << 10;
@@ -49,12 +52,14 @@ struct Fiber {
   int mask = 0;
 };
 
-std::deque<Fiber> fibers;
+std::vector<Fiber> fibers;
 Fiber* current = nullptr;
 Context scheduler;
 const std::function<void()>* body = nullptr;
 bool reversed = false;
 unsigned max_blocks = UINT32_MAX;
+int capability = 0;
+int driver_age = 0;
 
 void Require(bool holds, const char* rule) {
   if (holds) return;
@@ -63,6 +68,7 @@ void Require(bool holds, const char* rule) {
 }
 
 // swapcontext makes two system calls, and the sanitizer mistakes longjmp for an unwinding.
+// NOLINTNEXTLINE(clang-diagnostic-unknown-attributes): only GCC knows noipa, or needs it.
 [[gnu::noinline, gnu::noipa, gnu::no_sanitize_address]] void Jump(Context& to) {
   __builtin_longjmp(to.registers, 1);
 }
@@ -147,11 +153,12 @@ void RunGrid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<voi
   Require(block.x > 0 && block.x <= l2norm::cuda::kMaxThreads && block.x % kWarp == 0,
           "a bad block");
   Require(shared_bytes <= kSharedLimit, "too much shared memory");
+  fibers.reserve(l2norm::cuda::kMaxThreads);  // A started fiber must not move.
   while (fibers.size() < block.x) AddFiber();
   body = &thread;
   blockDim = block;
-  ASAN_POISON_MEMORY_REGION(shared_memory, kSharedLimit);
-  ASAN_UNPOISON_MEMORY_REGION(shared_memory, shared_bytes);
+  __asan_poison_memory_region(shared_memory, kSharedLimit);
+  __asan_unpoison_memory_region(shared_memory, shared_bytes);
   for (unsigned y = 0; y < grid.y; ++y) {
     for (unsigned x = 0; x < std::min(grid.x, max_blocks); ++x) {
       blockIdx = {InTurn(x, grid.x), InTurn(y, grid.y), 0};
@@ -168,16 +175,28 @@ cudaError_t cudaMemsetAsync(void* target, int value, size_t count, cudaStream_t 
   std::memset(target, value, count);
   return cudaSuccess;
 }
-cudaError_t cudaGetDevice(int* /*device*/) { return cudaErrorNoDevice; }
-cudaError_t cudaDeviceGetAttribute(int* /*value*/, cudaDeviceAttr /*attribute*/, int /*device*/) {
-  return cudaErrorNoDevice;
+cudaError_t cudaGetDevice(int* /*device*/) { return cudaSuccess; }
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*device*/) {
+  const bool is_major = attribute == cudaDevAttrComputeCapabilityMajor;
+  *value = is_major ? emulator::capability / 10 : emulator::capability % 10;
+  return cudaSuccess;
 }
-const char* cudaGetErrorString(cudaError_t /*error*/) { return "the emulator has no device"; }
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = CUDART_VERSION - 10 * emulator::driver_age;
+  return cudaSuccess;
+}
+const char* cudaGetErrorString(cudaError_t /*error*/) { return "no emulated call fails"; }
 
 extern "C" {
 
 // Runs blocks, warps and lanes from last to first.
 void emulator_reverse(bool reverse) { emulator::reversed = reverse; }
+
+// A GPU such as 86, with a driver that many minor versions behind the toolkit.
+void emulator_pretend(int capability, int driver_age) {
+  emulator::capability = capability;
+  emulator::driver_age = driver_age;
+}
 
 // Runs only that many blocks of each row of a grid.
 void emulator_limit_blocks(unsigned count) { emulator::max_blocks = count; }

@@ -9,14 +9,16 @@
 #include <functional>
 #include <type_traits>
 
+// NOLINTBEGIN(bugprone-reserved-identifier): the names are CUDA's.
 #undef __forceinline__
 #define __forceinline__ inline
 #define __noinline__
 #define __launch_bounds__(...)
+#define __CUDA_ARCH_LIST__ 750, 800, 900
 
 extern uint3 threadIdx;
 extern uint3 blockIdx;
-extern dim3 blockDim;
+extern uint3 blockDim;
 
 namespace emulator {
 
@@ -51,6 +53,7 @@ Value __shfl_xor_sync(unsigned /*all lanes*/, Value value, int mask) {
 // uint4 is aligned to 16 bytes, so the alignment sanitizer faults where a GPU would.
 inline uint4 __ldg(const uint4* source) { return *source; }
 inline void __stwb(uint4* target, uint4 value) { *target = value; }
+// NOLINTEND(bugprone-reserved-identifier)
 
 template <class Call>
 cudaError_t LaunchKernel(void (*kernel)(Call), Call call, dim3 grid, dim3 block,
