@@ -1,6 +1,6 @@
 """Times the CUDA kernels beside a device copy, eager PyTorch, torch.compile and plain Triton.
 
-python benchmarks/gpu.py [--json FILE]
+python -m benchmarks.gpu [--json FILE]
 """
 
 import argparse
@@ -12,12 +12,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import gpu_triton
 import torch
 import torch._functorch.config
 from torch import Tensor
 
 import l2norm.torch
+from benchmarks import gpu_triton
 from l2norm import spec, trt
 from l2norm.native import cuda
 

@@ -22,6 +22,11 @@ REQUIRE_GPU = [
     "import sys; from runtime_tests.parity.backends.cuda import why_no_gpu; sys.exit(why_no_gpu())",
 ]
 PYTEST = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "-rsf", "-p", "no:cacheprovider"]
+SANITIZER = [
+    *("compute-sanitizer", "--error-exitcode=1", "--kernel-name=kns=l2norm"),
+    "--launch-timeout=0",  # Importing PyTorch can outlast its wait for the first CUDA call.
+    "--report-api-errors=no",  # Libraries probe with calls that may fail. The tests check ours.
+]
 KERNEL_TESTS = "runtime_tests/cuda/test_kernels.py"
 OTHER_TESTS = [
     "runtime_tests/cuda/test_gpu.py",
@@ -32,7 +37,6 @@ OTHER_TESTS = [
 
 def parts(folder):
     """Name -> its commands, and the seconds that they may take. Ten minutes in all."""
-    sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--kernel-name=kns=l2norm"]
     sanitized = [*PYTEST, KERNEL_TESTS, "-k", "(every_row and bfloat16) or alignment or split_rows"]
     options = ["-DL2NORM_CPU=OFF", "-DL2NORM_CUDA=ON", "-DCMAKE_CUDA_FLAGS=-lineinfo"]
     return {
@@ -42,15 +46,15 @@ def parts(folder):
                 ["cmake", "--build", BUILD, "--parallel"],
                 ["cmake", "--install", BUILD, "--prefix", PACKAGE],
             ],
-            60,
+            120,
         ),
-        "tests": ([REQUIRE_GPU, [*PYTEST, KERNEL_TESTS, *OTHER_TESTS]], 160),
-        "memcheck": ([REQUIRE_GPU, [*sanitizer, "--tool=memcheck", *sanitized]], 70),
-        "racecheck": ([REQUIRE_GPU, [*sanitizer, "--tool=racecheck", *sanitized]], 70),
+        "tests": ([REQUIRE_GPU, [*PYTEST, KERNEL_TESTS, *OTHER_TESTS]], 120),
+        "memcheck": ([REQUIRE_GPU, [*SANITIZER, "--tool=memcheck", *sanitized]], 60),
+        "racecheck": ([REQUIRE_GPU, [*SANITIZER, "--tool=racecheck", *sanitized]], 60),
         "benchmark": (
             [
                 REQUIRE_GPU,
-                [sys.executable, "benchmarks/gpu.py", "--json", folder / "benchmark.json"],
+                [sys.executable, "-m", "benchmarks.gpu", "--json", folder / "benchmark.json"],
             ],
             240,
         ),
@@ -97,13 +101,15 @@ def main():
 
     summary = folder / "summary.json"
     earlier, results = json.loads(summary.read_text()) if summary.exists() else {}, {}
+    deadline = time.monotonic()
     for name in arguments.parts or names:
         commands, seconds = parts(folder)[name]
+        deadline += seconds * arguments.patience  # Time that a part leaves goes to the next.
         # PyTorch's allocator would hide an overrun inside one of its large blocks.
         extra = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if name == "memcheck" else {}
         with (folder / f"{name}.log").open("w") as log:
             results[name] = run_part(
-                commands, seconds * arguments.patience, log, environment | extra
+                commands, deadline - time.monotonic(), log, environment | extra
             )
         last_lines = Path(log.name).read_text(errors="replace").splitlines()[-1:]
         print(f"{name}: {results[name]} ({log.name})", *last_lines, sep="\n  ", flush=True)
