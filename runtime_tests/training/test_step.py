@@ -1,17 +1,21 @@
 """`export_step`: what gets our gradient node, what keeps its own, optimizers, and refusals."""
 
 import copy
+import itertools
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from l2norm import L2NormError, spec
 from l2norm.training import Trainer, export_step
 from l2norm.training.step import decompositions
 from runtime_tests.training.models import Branches, assert_pytorchs_gradients, gradients_of
+
+CALLS = itertools.count()
 
 
 def export(model, x, folder, **options):
@@ -65,6 +69,24 @@ def hooked(x):
     return y
 
 
+def hooked_norm(x):
+    if (n := norm(x)).requires_grad:
+        n.register_hook(lambda dn: 3 * dn)
+    return x / n
+
+
+def with_hooks():
+    layer = nn.Linear(6, 2)
+    layer.weight.register_hook(lambda gradient: 3 * gradient)
+    layer.register_full_backward_hook(lambda _, dx, dy: (-dx[0],))
+    return layer
+
+
+class LastState(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x[None, :, 0, 0])[0]
+
+
 def test_any_spelling_gets_the_gradient_node(tmp_path):
     functions = {
         "rsqrt_of_max": lambda x: x * x.square().sum(-1, keepdim=True).clamp_min(6.0).rsqrt(),
@@ -89,6 +111,8 @@ def test_a_chain_with_another_gradient_keeps_it(tmp_path):
         "custom_function": lambda x: x / Reverse.apply(norm(x)),
         "norm_of_a_custom_function": lambda x: x / norm(Reverse.apply(x)),
         "clamped_behind_autograd": clamped_behind_autograd,
+        "hooked_norm": hooked_norm,
+        "hooked_module_and_parameter": with_hooks(),
         "learned_epsilon": lambda x: x / (norm(x) + x[0, 0].exp()),
     }
     assert gradient_nodes_of_branches(functions, (6,), tmp_path) == 0
@@ -103,6 +127,8 @@ def test_backward_operators_that_onnx_lacks(tmp_path):
         "average_pool": nn.AvgPool2d(3, 2, 1, count_include_pad=False),
         "adaptive_pool": nn.AdaptiveAvgPool2d((3, 4)),
         "group_norm": nn.GroupNorm(2, 4),
+        "lstm": LastState(8, 2),
+        "times_a_vector": lambda x: x[0, 0, :, :7] @ x[0, 1, :, 0],
         "embedding": lambda x: F.embedding(rows, x[0, 0], 0, scale_grad_by_freq=True),
     }
     gradient_nodes_of_branches(functions, (4, 7, 8), tmp_path)
@@ -224,6 +250,18 @@ def test_a_model_that_changes_between_traces_is_refused(tmp_path):
         )
 
 
+def test_a_parameter_that_is_held_outside_its_module_is_refused(tmp_path):
+    weight = (model := nn.Linear(4, 3)).weight
+    with pytest.raises(L2NormError, match="'weight' is read through a reference"):
+        export(model, torch.ones(5, 4), tmp_path, loss=lambda y: y.sum() + weight.square().sum())
+
+
+def with_step_hook():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    optimizer.register_step_pre_hook(print)
+    return optimizer
+
+
 def test_a_wrong_translation_is_caught(tmp_path, monkeypatch):
     monkeypatch.setattr(decompositions, "_WITH_SAVED_OUTPUTS", [])
     with pytest.raises(L2NormError, match="'gradient/weight' is not PyTorch's"):
@@ -241,6 +279,9 @@ def test_a_wrong_translation_is_caught(tmp_path, monkeypatch):
     [
         ({"loss": lambda y: torch.linalg.svdvals(y).sum()}, "aten._linalg_svd"),
         ({"loss": lambda y: y.sum() if y.sum() > 0 else y.mean()}, "data-dependent"),
+        ({"loss": lambda y: checkpoint(torch.sum, y, use_reentrant=False)}, "checkpointing"),
+        ({"loss": lambda y: y.sum() * next(CALLS)}, "keep counters and averages in buffers"),
+        ({"optimizer": with_step_hook()}, "step hooks"),
         ({"loss": lambda y: y}, "one number"),
         ({"loss": lambda y: y.detach().sum()}, "none of the optimizer's parameters"),
         ({"optimizer": torch.optim.RMSprop([nn.Parameter(torch.ones(1))])}, "RMSprop"),

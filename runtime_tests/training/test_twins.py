@@ -75,6 +75,9 @@ def test_training_follows_pytorch(route, network, tmp_path):
     models.assert_pytorchs_gradients(open_trainer(), (x, labels), probe, loss)
 
     trainer = open_trainer()
+    if route is step_graph:
+        with pytest.raises(l2norm.L2NormError, match="cannot run this batch"):
+            trainer.step(x, labels + models.CLASSES)
     losses = [trainer.step(*batch) for batch in data[:100]]
     trainer.save(tmp_path / "halfway")
     losses += [trainer.step(*batch) for batch in data[100:]]

@@ -15,14 +15,14 @@ from l2norm.graph.nodes import STANDARD_DOMAINS, node_name, subgraphs
 from l2norm.graph.scales import Match
 from l2norm.graph.tracing import Step, Tracer
 
-_INPUT_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
+INPUT_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 # Control-flow operator -> how many of its body's outputs come before its own.
 _CONTROL_FLOW = {"If": 0, "Loop": 1, "Scan": 0}
 
 
 def _is_parameter(initializer: ir.Value, tensor: ir.TensorProtocol) -> bool:
     """All floats may be trained, but for those that the exporter marks as constants."""
-    is_marked = initializer.metadata_props.get(_INPUT_KIND) == "CONSTANT_TENSOR"
+    is_marked = initializer.metadata_props.get(INPUT_KIND) == "CONSTANT_TENSOR"
     return tensor.dtype.is_floating_point() and not is_marked
 
 

@@ -37,7 +37,10 @@ class _Graph:
         feeds, sizes = {name: state[name] for name in self.state}, dict[str, int]()
         for (name, value), given in zip(self.batch.items(), batch, strict=True):
             feeds[name] = _conform(np.asarray(given), value, sizes)
-        return self.session.run(outputs, feeds)
+        try:
+            return self.session.run(outputs, feeds)
+        except Exception as error:  # ONNX Runtime's errors share no narrower base.
+            raise L2NormError(f"ONNX Runtime cannot run this batch: {error}") from error
 
 
 def _conform(array: np.ndarray, value: ir.Value, sizes: dict[str, int]) -> np.ndarray:

@@ -14,13 +14,13 @@ from l2norm.graph import add_functions, fuse_model, load_model, save_model
 from l2norm.graph.checks import from_proto
 from l2norm.graph.fallback import standard_opset
 from l2norm.graph.tensors import read_tensor, tensor_slots
+from l2norm.graph.walk import INPUT_KIND
 from l2norm.training.artifacts import mends
 
 # The newest that 1.19.2 loads.
 _IR_VERSION = 10
 _OPSET = 21
 _LARGEST_IN_MEMORY = 2**30  # bytes of weights; protobuf stops at twice that
-_INPUT_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 
 
 def prepare(
@@ -42,7 +42,7 @@ def prepare(
             "renames parameters; l2norm.export(..., trainable=True) keeps them"
         )
     for name, value in graph.initializers.items():
-        value.metadata_props[_INPUT_KIND] = "PARAMETER" if name in parameters else "CONSTANT_TENSOR"
+        value.metadata_props[INPUT_KIND] = "PARAMETER" if name in parameters else "CONSTANT_TENSOR"
         if value.is_graph_input():
             graph.inputs.remove(value)  # Upstream adds each parameter as an input itself.
     InlinePass(lambda function: function.domain != spec.DOMAIN)(model)

@@ -2,8 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from l2norm.errors import L2NormError, needs_extra
@@ -18,8 +17,7 @@ with needs_extra("torch"):
 
     from l2norm.exporter import dynamo, export
     from l2norm.exporter.state import preserved
-    from l2norm.training.step import decompositions, sites
-    from l2norm.training.step.check import check_step
+    from l2norm.training.step import check, decompositions, sites
     from l2norm.training.step.objective import Objective
     from l2norm.training.step.optimizers import Update
     from l2norm.training.step.tracing import Signature, Tensors
@@ -89,19 +87,6 @@ def _stored(name: str, tensor: Tensor) -> Tensor:
     return tensor.detach().contiguous()
 
 
-@contextmanager
-def _restored(objective: nn.Module) -> Iterator[None]:
-    """A module that caches a tensor in an attribute would be left holding one of the trace's."""
-    attributes = {module: dict(vars(module)) for module in objective.modules()}
-    try:
-        with preserved(objective):
-            yield
-    finally:
-        for module, earlier in attributes.items():
-            vars(module).clear()
-            vars(module).update(earlier)
-
-
 def _find_sites(objective: Objective, signature: Signature) -> sites.Plan:
     recorder = sites.Recorder()
 
@@ -109,7 +94,7 @@ def _find_sites(objective: Objective, signature: Signature) -> sites.Plan:
         weights = objective.copies(tensors)
         return [objective.loss_of(tensors, weights, recorder), *recorder.copies]
 
-    with _restored(objective):
+    with preserved(objective):
         graph = signature.trace(every_tensor, {})
     try:
         return recorder.plan(dynamo.capture(*signature.export_arguments(graph)))
@@ -119,7 +104,7 @@ def _find_sites(objective: Objective, signature: Signature) -> sites.Plan:
 
 
 def _write_step(objective: Objective, update: Update, signature: Signature, path: Path) -> Report:
-    plan = _find_sites(objective, signature)
+    plan, parameters = _find_sites(objective, signature), objective.parameters_by_name()
     traced: Tensors = {}
     outputs: Tensors = {}
 
@@ -138,7 +123,7 @@ def _write_step(objective: Objective, update: Update, signature: Signature, path
         changed = {
             name: weight.detach()
             for name, weight in weights.items()
-            if name not in objective.parameters_by_name() or weight._version != versions[name]
+            if name not in parameters or weight._version != versions[name]
         }
         changed.update(
             update.apply({**tensors, **{n: w.detach() for n, w in weights.items()}}, gradients)
@@ -148,10 +133,12 @@ def _write_step(objective: Objective, update: Update, signature: Signature, path
             outputs.update((prefix + name, tensor.clone()) for name, tensor in group.items())
         return list(outputs.values())
 
-    with _restored(objective):
+    with preserved(objective):
         graph = signature.trace(step, decompositions.table(lambda: traced[step_format.STEPS]))
+    check.refuse_baked_weights(graph, parameters)
     report = _export(graph, signature, list(outputs), path)
-    check_step(path, graph, signature.examples, list(outputs))
+    check.refuse_hidden_state(objective, signature.examples)
+    check.check_step(path, graph, signature.examples, list(outputs))
     return Report(report.sites, plan.refusals, plan.notes)
 
 
@@ -159,9 +146,10 @@ def _write_eval(objective: Objective, signature: Signature, path: Path) -> None:
     def predict(tensors: Tensors) -> list[Tensor]:
         return objective.outputs_of(tensors, sites.Substituter(sites.Plan()))
 
-    with _restored(objective):
+    with preserved(objective):
         objective.eval()
-        graph = signature.trace(predict, {})
+        graph = signature.trace(predict, decompositions.FORWARD)
+    check.refuse_baked_weights(graph, objective.parameters_by_name())
     outputs = graph.graph.output_node().all_input_nodes
     _export(graph, signature, [f"output_{index}" for index in range(len(outputs))], path)
 

@@ -1,17 +1,51 @@
 """A wrong gradient still lowers the loss, so each exported step is tried against PyTorch."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 
 from l2norm import ort
 from l2norm.errors import L2NormError
+from l2norm.exporter.state import preserved
 from l2norm.training import step_format
+from l2norm.training.step.objective import Objective
 from l2norm.training.step.tracing import Tensors
 
 # Loose enough for rounding and for a ReLU that tips over. A wrong translation is off by far more.
 _SHARE_OF_OWN_NORM = 2e-2
 _SHARE_OF_LARGEST_NORM = 1e-4
+
+
+def refuse_baked_weights(graph: torch.fx.GraphModule, parameters: Tensors) -> None:
+    """A parameter that is reached other than through its module is traced as a constant."""
+    names = {p.untyped_storage(): name for name, p in parameters.items() if p.requires_grad}
+    for constant in (*graph.parameters(), *graph.buffers()):
+        if name := names.get(constant.untyped_storage()):
+            raise L2NormError(
+                f"{name!r} is read through a reference that was taken earlier, or in the backward "
+                "pass, and would keep its present value there: read it from its module in each "
+                "call of the model or the loss"
+            )
+
+
+def refuse_hidden_state(objective: Objective, tensors: Tensors) -> None:
+    """A trace would freeze whatever makes two calls differ, given equal weights and seeds."""
+
+    def loss() -> torch.Tensor:
+        with torch.random.fork_rng([]):
+            return objective.loss_of(tensors, objective.copies(tensors), nullcontext()).detach()
+
+    with preserved(objective), torch.enable_grad():
+        try:
+            first, second = loss(), loss()
+        except (RuntimeError, IndexError) as error:
+            raise L2NormError(f"PyTorch cannot run the example batch: {error}") from error
+    if not first.allclose(second, rtol=1e-6, atol=0, equal_nan=True):
+        raise L2NormError(
+            "the loss differs from one call to the next, and the step would repeat the first: "
+            "keep counters and averages in buffers, and draw random numbers with PyTorch"
+        )
 
 
 def _draws_random_numbers(graph: torch.fx.GraphModule) -> bool:

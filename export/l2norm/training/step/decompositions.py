@@ -26,6 +26,14 @@ _WITH_SAVED_OUTPUTS = [
 ]
 
 
+def _matrix_times_vector(matrix: Tensor, vector: Tensor) -> Tensor:
+    """ONNX Runtime's optimiser loses the transpose of a matrix that multiplies a vector."""
+    return matrix.mm(vector.unsqueeze(1)).squeeze(1)
+
+
+FORWARD = {aten.mv.default: _matrix_times_vector}
+
+
 def _per_axis(values: Ints, count: int) -> list[int]:
     return list(values) * (count // len(values))
 
@@ -171,6 +179,7 @@ def table(steps: Callable[[], Tensor]) -> dict[Any, Callable[..., Any]]:
     known = {**core_aten_decompositions(), **get_decompositions([aten.native_batch_norm_backward])}
     return {
         **{op: function for op, function in known.items() if "backward" in op.name()},
+        **FORWARD,
         **get_decompositions(_WITH_SAVED_OUTPUTS),
         aten.convolution_backward.default: _convolution_backward,
         aten.max_pool2d_with_indices_backward.default: partial(_max_pool_backward, 2),

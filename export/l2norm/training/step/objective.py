@@ -21,6 +21,15 @@ def _public(path: str) -> str:
     return name if owner == "model" else f"loss/{name}"
 
 
+def _like(weight: Tensor, value: Tensor) -> Tensor:
+    """A copy of the value that autograd treats as it does the weight."""
+    copy = value.clone().requires_grad_(weight.requires_grad)
+    if weight.requires_grad:
+        for hook in (weight._backward_hooks or {}).values():
+            copy.register_hook(hook)
+    return copy
+
+
 class Objective(nn.Module):
     def __init__(
         self, model: nn.Module, loss: Callable[..., Tensor], inputs: list[str], targets: list[str]
@@ -45,10 +54,7 @@ class Objective(nn.Module):
 
     def copies(self, tensors: Tensors) -> Tensors:
         """Weights that the model may change in place, as batch normalisation does."""
-        return {
-            name: tensors[name].clone().requires_grad_(weight.requires_grad)
-            for name, weight in self.weights().items()
-        }
+        return {name: _like(weight, tensors[name]) for name, weight in self.weights().items()}
 
     def loss_of(
         self, tensors: Tensors, weights: Tensors, mode: AbstractContextManager[object]

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from l2norm.errors import L2NormError
 from l2norm.training import step_format
-
-Tensors = dict[str, Tensor]
+from l2norm.training.step.tracing import Tensors
 
 
 def _sgd(options: Mapping[str, Any], gradient: Tensor, slots: Tensors, count: Tensor) -> Tensor:
@@ -67,6 +66,8 @@ class Update:
             raise L2NormError(
                 f"the optimizer must be torch.optim's SGD, Adam or AdamW, got {type(optimizer)}"
             )
+        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+            raise L2NormError("the optimizer has step hooks, which an exported step cannot run")
         self._direction: Callable[..., Tensor] = _DIRECTIONS[type(optimizer)]
         rates = [float(group["lr"]) for group in optimizer.param_groups]
         self.state = {

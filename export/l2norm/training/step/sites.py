@@ -56,6 +56,7 @@ _SPELLED_OUT: dict[Any, Callable[..., Any]] = {
     torch._weight_norm: _weight_norm,
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
 }
+_GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
 _OURS = "_NormalizeBackward"
 _DETACHING = {Tensor.detach, torch.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
 
@@ -81,7 +82,7 @@ class _NumberedCalls(TorchFunctionMode):
         self.call = -1
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if get_proxy_mode() is None:  # the tracer's own bookkeeping
+        if get_proxy_mode() is None or func == _GRAD_FN:  # the tracer's or a hook's bookkeeping
             return func(*args, **kwargs or {})
         self.call += 1
         func = _SPELLED_OUT.get(func, func)
@@ -106,12 +107,13 @@ class Recorder(_NumberedCalls):
         self._operands: dict[int, Operand] = {}  # by copy: its first use
         self._results: dict[int, int] = {}  # by copy: the call that gave it
         self._targets: dict[int, int] = {}
-        self._custom: dict[Tensor, Tensor] = {}  # an autograd function's result -> its stand-in
+        self._custom: dict[Tensor, Tensor] = {}  # a tensor with its own gradient -> its stand-in
         self._aliases: dict[Tensor, tuple[Tensor, int]] = {}  # stand-in -> (original, version)
 
     def seen_as(self, tensor: Tensor) -> Tensor:
-        """An autograd function may pass its input on and still change the gradient."""
-        if not isinstance(tensor.grad_fn, BackwardCFunction) or tensor.grad_fn.name() == _OURS:
+        """A hook or an autograd function may keep a value and still change its gradient."""
+        is_custom = isinstance(tensor.grad_fn, BackwardCFunction) and tensor.grad_fn.name() != _OURS
+        if not (is_custom or tensor._backward_hooks):
             return tensor
         if tensor not in self._custom:
             with torch.enable_grad():

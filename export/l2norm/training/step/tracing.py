@@ -1,12 +1,14 @@
 """Functions of named tensors, traced and exported with some of their axes left variable."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dynamo.source import ConstantSource
 from torch._subclasses import FakeTensorMode
+from torch.autograd.graph import disable_saved_tensors_hooks
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, is_concrete_int
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -15,6 +17,21 @@ from l2norm.errors import L2NormError
 
 Tensors = dict[str, Tensor]
 Axes = Mapping[str, Mapping[int, str]]  # tensor -> axis -> the name of its size
+
+
+@contextmanager
+def _plain_autograd() -> Iterator[None]:
+    """ONNX cannot express the backward operators of the fused attention and LSTM kernels.
+
+    A checkpoint would run its part again with the model's own weights and other dropout masks.
+    """
+    with (
+        torch.enable_grad(),
+        sdpa_kernel(SDPBackend.MATH),
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+        disable_saved_tensors_hooks("turn activation checkpointing off for the export"),
+    ):
+        yield
 
 
 class _Positional(torch.nn.Module):
@@ -66,8 +83,7 @@ class Signature:
             blanks = self._blanks(sizes)
         tracer = make_fx(self._by_position(function), decompositions, tracing_mode="symbolic")
         try:
-            # The fused attention kernels have backward operators that ONNX cannot express.
-            with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+            with _plain_autograd():
                 graph = tracer(*blanks)
         except (RuntimeError, AssertionError) as error:
             summary = str(error).strip().split("\n\n")[0]
