@@ -18,10 +18,21 @@ def install(session: nox.Session, group: str, *requirements: str) -> None:
     session.install("--no-compile", *requirements, *nox.project.dependency_groups(PROJECT, group))
 
 
+def provide_nvcc(session: nox.Session) -> None:
+    """The machine's own, or else NVIDIA's from PyPI."""
+    if shutil.which("nvcc"):
+        return
+    session.install("cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*")
+    [toolkit] = Path(session.virtualenv.location).glob("lib/*/site-packages/nvidia/cu13")
+    session.env["PATH"] = f"{toolkit / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    session.env["LIBRARY_PATH"] = str(toolkit / "lib")
+
+
 def install_wheel(session: nox.Session, group: str, *extras: str) -> None:
     """Test what users install. The sessions of one run share one build."""
     folder = Path(SCRATCH.name)
     if not any(folder.glob("*.whl")):
+        provide_nvcc(session)
         strict = {"CMAKE_ARGS": "-DCMAKE_COMPILE_WARNING_AS_ERROR=ON"}
         session.run("python", "-m", "pip", "wheel", "--no-deps", "-qw", folder, ".", env=strict)
     [wheel] = folder.glob("*.whl")
@@ -76,10 +87,13 @@ def lint(session: nox.Session) -> None:
         if path.suffix in (".c", ".cc", ".h", ".cu", ".cuh")
     ]
     session.run("clang-format", "--dry-run", "--Werror", *native)
-    build = session.create_tmp()
+    provide_nvcc(session)
     flags = ["-GNinja", "-DL2NORM_CUDA=OFF", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"]
-    session.run("cmake", "-S", "runtime_tests/native/runner", "-B", build, *flags, silent=True)
-    session.run("run-clang-tidy.py", "-quiet", "-p", build)
+    # Between them, these two compile the CPU code and, as host code, the CUDA kernels.
+    for project in ("runtime_tests/native/runner", "runtime_tests/cuda/emulator"):
+        build = Path(session.create_tmp(), Path(project).name)
+        session.run("cmake", "-S", project, "-B", build, *flags, silent=True)
+        session.run("run-clang-tidy.py", "-quiet", "-p", build)
 
 
 @nox.session(default=False)

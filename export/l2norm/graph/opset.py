@@ -69,7 +69,7 @@ def _keep_resize_rounding(model: ir.Model) -> None:
     for node in all_nodes(model):
         if node.op_type != "Resize" or node.attributes.get_string("mode", "nearest") != "nearest":
             continue
-        scales = node.inputs[2] and ir.convenience.get_const_tensor(node.inputs[2])
+        scales = ir.convenience.get_const_tensor(node.inputs[2]) if node.inputs[2] else None
         if scales is None or scales.numpy().min() < 1 < scales.numpy().max():
             raise L2NormError(
                 f"the nearest Resize {node_name(node)!r} may round otherwise once opset 10 is "

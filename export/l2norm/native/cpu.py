@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+from typing import Any
 
 from l2norm.native import Problem, check, require_library
 
@@ -17,12 +18,14 @@ class ThreadPool(ctypes.Structure):
 def library() -> ctypes.CDLL:
     loaded = ctypes.CDLL(str(require_library("l2norm")))
     problem, pool = ctypes.POINTER(Problem), ctypes.POINTER(ThreadPool)
-    for function, arguments in (
-        (loaded.l2norm_cpu_forward, [problem, *[ctypes.c_void_p] * 3, pool]),
-        (loaded.l2norm_cpu_backward, [problem, *[ctypes.c_void_p] * 5, pool]),
-        (loaded.l2norm_cpu_instruction_set, [ctypes.c_int32]),
-        (loaded.l2norm_cpu_use_instruction_set, [ctypes.c_char_p]),
-    ):
+    signatures: dict[str, list[Any]] = {
+        "l2norm_cpu_forward": [problem, *[ctypes.c_void_p] * 3, pool],
+        "l2norm_cpu_backward": [problem, *[ctypes.c_void_p] * 5, pool],
+        "l2norm_cpu_instruction_set": [ctypes.c_int32],
+        "l2norm_cpu_use_instruction_set": [ctypes.c_char_p],
+    }
+    for name, arguments in signatures.items():
+        function = getattr(loaded, name)
         function.argtypes, function.restype = arguments, ctypes.c_char_p
     return loaded
 
