@@ -134,6 +134,13 @@ def test_squares_that_leave_their_range_inside_the_model(factor):
     run("verify", "fused.onnx")
 
 
+def test_large_integer_outputs_must_be_equal():
+    signature = "(float[2, 8] x) => (float[2, 8] y, int64 index)"
+    write_fused("fused.onnx", chain("x", "y") + "index = Constant<value_int = 50000>()", signature)
+    write("o.onnx", chain("x", "y") + "index = Constant<value_int = 50001>()", signature)
+    assert failed("fused.onnx", "--against", "o.onnx")
+
+
 def test_masked_logits_hide_no_difference():
     masked = "m = Constant<value_floats = [0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, -1e9]>()"
     write_fused("fused.onnx", chain("x", "u") + masked + "y = Add(m, u)")

@@ -72,7 +72,7 @@ def numeric_arrays(output: Any) -> list[np.ndarray]:
     array = np.asarray(output)
     if array.dtype.kind in "OSU":  # Text is compared by its characters.
         array = np.frombuffer(repr(array.tolist()).encode(), np.uint8)
-    return [array.astype(np.float64)]
+    return [array.astype(np.int64 if array.dtype.kind in "iu" else np.float64)]
 
 
 def _bfloat16_ends(model: ir.Model) -> bool:

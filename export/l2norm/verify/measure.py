@@ -24,6 +24,8 @@ def relative_error(
     """
     if actual.shape != expected.shape:
         return WORST
+    if actual.dtype.kind in "iu" and expected.dtype.kind in "iu":
+        return float(not np.array_equal(actual, expected))  # An index is right or wrong.
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     magnitude = np.maximum(np.maximum(peak(actual, axis), peak(expected, axis)), floor)
     magnitude = np.maximum(magnitude, np.maximum(np.abs(actual), np.abs(expected)))
