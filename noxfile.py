@@ -41,10 +41,9 @@ def install_wheel(session: nox.Session, group: str, *extras: str) -> None:
     session.install("--no-deps", "--force-reinstall", str(wheel))  # in a reused environment
 
 
-def pytest(session: nox.Session, markers: str) -> None:
-    session.run(
-        "pytest", "-n", "auto", "--dist", "worksteal", "-rs", "-m", markers, *session.posargs
-    )
+def pytest(session: nox.Session, markers: str, *options: str) -> None:
+    parallel = ["-n", "auto", "--dist", "worksteal"]
+    session.run("pytest", *parallel, "-rsfE", "-m", markers, *options, *session.posargs)
 
 
 def has_arm_tools(session: nox.Session) -> bool:
@@ -69,7 +68,8 @@ def tests(session: nox.Session) -> None:
 def training(session: nox.Session) -> None:
     """The training API, and the library again, on ONNX Runtime 1.19.2 (Python 3.12 at most)."""
     install_wheel(session, "test-base", "train", "torch")
-    pytest(session, "training_api or every_onnxruntime")
+    need_other_packages = ["--ignore=runtime_tests/exporter", "--ignore=runtime_tests/trt"]
+    pytest(session, "training_api or every_onnxruntime", *need_other_packages)
 
 
 @nox.session(default=False)
