@@ -149,6 +149,7 @@ def test_standard_operators_whose_gradient_upstream_gets_wrong(tmp_path):
         "tanh_gelu": lambda x: 5 * F.gelu(x, approximate="tanh"),
         "frozen_batch_norm": nn.BatchNorm2d(4).eval(),
         "group_norm": nn.GroupNorm(2, 4),
+        "times_a_vector": lambda x: x[:, 0, 0] @ x[0, 1, 1],
         "cross_entropy": lambda x: F.cross_entropy(x.flatten(1), x[:, 0, 0, 0].gt(0).long()),
     }
     model, x = models.Branches((4, 5, 6), functions), torch.randn(5, 4, 5, 6)

@@ -23,10 +23,10 @@ def export(model, x, folder, **options):
     return export_step(model, x, folder, **{**defaults, **options})
 
 
-def gradient_nodes_of_branches(functions, shape, folder):
-    model = Branches(shape, functions)
-    report = export(model, torch.randn(3, *shape), folder)
-    x = torch.randn(5, *shape)
+def gradient_nodes_of_branches(functions, shape, folder, batch=3):
+    """Exported for a batch of 3. Its size may vary only if `batch` differs, since that is slow."""
+    model, x = Branches(shape, functions), torch.randn(batch, *shape)
+    report = export(model, x[:3], folder, dynamic_axes={} if batch == 3 else None)
     assert_pytorchs_gradients(Trainer(folder), (x,), model, model(x))
     return sum(site.op in (spec.GRADIENT, spec.SCALED_GRADIENT) for site in report.sites)
 
@@ -99,7 +99,7 @@ def test_any_spelling_gets_the_gradient_node(tmp_path):
         "cosine_similarity": lambda x: F.cosine_similarity(x, torch.arange(6.0), dim=-1),
         "weight_norm": nn.utils.parametrizations.weight_norm(nn.Linear(6, 2)),
     }
-    assert gradient_nodes_of_branches(functions, (6,), tmp_path) == len(functions)
+    assert gradient_nodes_of_branches(functions, (6,), tmp_path, batch=5) == len(functions)
 
 
 def test_a_chain_with_another_gradient_keeps_it(tmp_path):
@@ -127,11 +127,12 @@ def test_backward_operators_that_onnx_lacks(tmp_path):
         "average_pool": nn.AvgPool2d(3, 2, 1, count_include_pad=False),
         "adaptive_pool": nn.AdaptiveAvgPool2d((3, 4)),
         "group_norm": nn.GroupNorm(2, 4),
+        "ignored_label": lambda x: F.cross_entropy(x[0, 0, :2], torch.tensor([-100, 3])),
         "lstm": LastState(8, 2),
         "times_a_vector": lambda x: x[0, 0, :, :7] @ x[0, 1, :, 0],
         "embedding": lambda x: F.embedding(rows, x[0, 0], 0, scale_grad_by_freq=True),
     }
-    gradient_nodes_of_branches(functions, (4, 7, 8), tmp_path)
+    gradient_nodes_of_branches(functions, (4, 7, 8), tmp_path, batch=5)
 
 
 OPTIONS = {
@@ -263,7 +264,7 @@ def with_step_hook():
 
 
 def test_a_wrong_translation_is_caught(tmp_path, monkeypatch):
-    monkeypatch.setattr(decompositions, "_WITH_SAVED_OUTPUTS", [])
+    monkeypatch.setattr(decompositions, "_LABEL_LOSSES", [])
     with pytest.raises(L2NormError, match="'gradient/weight' is not PyTorch's"):
         export(
             nn.Linear(4, 3),

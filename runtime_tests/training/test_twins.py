@@ -76,8 +76,9 @@ def test_training_follows_pytorch(route, network, tmp_path):
 
     trainer = open_trainer()
     if route is step_graph:
-        with pytest.raises(l2norm.L2NormError, match="cannot run this batch"):
-            trainer.step(x, labels + models.CLASSES)
+        for shift in models.CLASSES, -models.CLASSES:
+            with pytest.raises(l2norm.L2NormError, match="cannot run this batch"):
+                trainer.step(x, labels + shift)
     losses = [trainer.step(*batch) for batch in data[:100]]
     trainer.save(tmp_path / "halfway")
     losses += [trainer.step(*batch) for batch in data[100:]]

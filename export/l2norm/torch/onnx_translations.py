@@ -77,9 +77,17 @@ def symbolic_node(x: Tensor, scale: Tensor | None, axes: Sequence[int], *epsilon
     )
 
 
-def _torchscript_node(graph: Any, x: Any, scale: Any, *constants: Any) -> Any:
-    axes = symbolic_helper._parse_arg(constants[0], "is")
-    epsilons = [symbolic_helper._parse_arg(constant, "f") for constant in constants[1:]]
+@symbolic_helper.parse_args("v", "v", "is", "f", "f", "f")
+def _torchscript_node(
+    graph: Any,
+    x: Any,
+    scale: Any,
+    axes: Sequence[int],
+    sum_epsilon: float,
+    min_norm: float,
+    norm_epsilon: float,
+) -> Any:
+    epsilons = sum_epsilon, min_norm, norm_epsilon  # parse_args needs a name for each
     op_type, inputs = _forward_node(x, None if scale.node().mustBeNone() else scale)
     onnx_type = spec.TYPES[kernels.type_name(x.type().dtype() or torch.float32)]
     suffixes = {list: "i", int: "i", float: "f", str: "s"}

@@ -50,6 +50,22 @@ def _add_second_output(node: ir.Node) -> None:
     node.outputs[1].name = node.outputs[1].name or f"{node.outputs[0].name}_saved"
 
 
+def _constant_before(node: ir.Node, array: np.ndarray) -> ir.Value:
+    node.prepend(constant := ir.node("Constant", [], {"value": ir.tensor(array)}))
+    return constant.outputs[0]
+
+
+def _vector_as_column(node: ir.Node) -> None:
+    """MatMul's gradient cannot run with a vector as its second operand."""
+    left, right = node.inputs
+    if right and right.shape is not None and len(right.shape) == 1:
+        last = _constant_before(node, np.array([-1], np.int64))
+        column = ir.node("Unsqueeze", [right, last])
+        product = ir.node("MatMul", [left, *column.outputs])
+        node.prepend([column, product])
+        _become(node, "Squeeze", *product.outputs, last)
+
+
 def _pool_by_convolution(node: ir.Node) -> None:
     """AveragePool's gradient takes its shape from the file, and is garbage if a size is named."""
     (x,), attributes = node.inputs, node.attributes
@@ -68,9 +84,8 @@ def _pool_by_convolution(node: ir.Node) -> None:
         )
     window = attributes.get_ints("kernel_shape", ())
     weight = np.full((channels, 1, *window), 1 / math.prod(window), x.dtype.numpy())
-    node.prepend(constant := ir.node("Constant", [], {"value": ir.tensor(weight)}))
     keep = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")
-    _become(node, "Conv", x, *constant.outputs, keep=keep)
+    _become(node, "Conv", x, _constant_before(node, weight), keep=keep)
     attributes["group"] = ir.AttrInt64("group", channels)
 
 
@@ -87,5 +102,6 @@ _MENDS = {
     "AveragePool": _pool_by_convolution,
     "Dropout": _add_second_output,
     "Gelu": _name_the_tanh_gelu,
+    "MatMul": _vector_as_column,
     "SoftmaxCrossEntropyLoss": _add_second_output,
 }

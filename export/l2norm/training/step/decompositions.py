@@ -15,9 +15,8 @@ Ints = Sequence[int]
 _PRIME = 2**31 - 1
 
 # The exporter serves inference, and fills the outputs that only a backward pass reads with dummies.
+_LABEL_LOSSES = [aten.nll_loss_forward.default, aten.nll_loss2d_forward.default]
 _WITH_SAVED_OUTPUTS = [
-    aten.nll_loss_forward,
-    aten.nll_loss2d_forward,
     aten.log_sigmoid_forward,
     aten.native_batch_norm,
     aten._native_batch_norm_legit,
@@ -148,6 +147,16 @@ def _embedding_backward(
     return dy.new_zeros(rows, dy.shape[1]).scatter_add(0, indices.expand_as(dy), dy)
 
 
+def _checking_labels(loss: Callable[..., Any]) -> Callable[..., Any]:
+    """ONNX would count a negative label from the end. Past the end, it fails as in PyTorch."""
+
+    def checked(x: Tensor, labels: Tensor, weight: Tensor | None, how: int, ignored: int) -> Any:
+        is_wrong = (labels < 0) & (labels != ignored)
+        return loss(x, labels.masked_fill(is_wrong, _PRIME), weight, how, ignored)
+
+    return checked
+
+
 class _Dropout:
     """Masks as a hash of the step count, so that a resumed run draws what an unbroken one does."""
 
@@ -181,6 +190,7 @@ def table(steps: Callable[[], Tensor]) -> dict[Any, Callable[..., Any]]:
         **{op: function for op, function in known.items() if "backward" in op.name()},
         **FORWARD,
         **get_decompositions(_WITH_SAVED_OUTPUTS),
+        **{op: _checking_labels(loss) for op, loss in get_decompositions(_LABEL_LOSSES).items()},
         aten.convolution_backward.default: _convolution_backward,
         aten.max_pool2d_with_indices_backward.default: partial(_max_pool_backward, 2),
         aten.max_pool3d_with_indices_backward.default: partial(_max_pool_backward, 3),
