@@ -52,11 +52,17 @@ class Columns {
     // The stride defeats the hardware's prefetcher.
     const int64_t next_tile = DistanceToNext(block);
     const int64_t near = inner * hwy::DivCeil(kPrefetchedElements, count);
+    const bool is_ragged = !pass.HasWholeLines(inner);
     const bool sums_dscale = Pass::kBackward && Pass::kScaled && totals.sum != nullptr;
     int64_t offset = block.offset + begin * inner;
     for (int64_t position = begin; position < end; ++position, offset += inner) {
       const Vector scale = pass.ScaleAt(position);
       RunningSum<Work> dscale;
+      if (kStreams && is_ragged) {
+        // A ragged span's first and last lines are not streamed, so they are read first.
+        Prefetch<kL1, true>(pass.out, offset + near);
+        Prefetch<kL1, true>(pass.out, offset + near + count - 1);
+      }
       pass.template WriteSpan<kStreams>(
           offset, count, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
             next_tile != 0 ? pass.template PrefetchInputs<kL2>(offset + row + next_tile)

@@ -104,11 +104,13 @@ struct Pass {
     Io::ForEach(end, count, write);
   }
 
-  // Whether to stream spans of `count` elements that start at multiples of `pitch`.
+  // Whether output spans that start at multiples of `pitch` start on cache lines.
+  bool HasWholeLines(int64_t pitch) const {
+    return (reinterpret_cast<uintptr_t>(out) | pitch * sizeof(T)) % kCacheLine == 0;
+  }
+
   bool StreamsSpans(int64_t count, int64_t pitch) const {
-    const bool whole_lines =
-        (reinterpret_cast<uintptr_t>(out) | pitch * sizeof(T)) % kCacheLine == 0;
-    return may_stream && (whole_lines || count >= kRaggedStreamBytes / int64_t{sizeof(T)});
+    return may_stream && (HasWholeLines(pitch) || count >= kRaggedStreamBytes / int64_t{sizeof(T)});
   }
 
   template <Cache kCache>
