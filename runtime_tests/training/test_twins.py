@@ -40,14 +40,16 @@ def step_graph(model, x, labels, folder):
 def training_api(model, x, labels, folder, suffix=".onnx"):
     from onnxruntime.training.artifacts import LossType, OptimType
 
-    l2norm.training.generate_artifacts(
-        *export_trainable(model, x, folder / "model.onnx"),
-        loss=LossType.CrossEntropyLoss,
-        optimizer=OptimType.AdamW,
-        artifact_directory=folder,
-        ort_format=suffix == ".ort",
-    )
-    return partial(ApiTrainer, folder, suffix=suffix), folder / "training_model.onnx"
+    shared = folder.parent / type(model).__name__  # One export serves both formats.
+    if not (shared / "checkpoint").exists():
+        l2norm.training.generate_artifacts(
+            *export_trainable(model, x, folder / "model.onnx"),
+            loss=LossType.CrossEntropyLoss,
+            optimizer=OptimType.AdamW,
+            artifact_directory=shared,
+            ort_format=True,
+        )
+    return partial(ApiTrainer, shared, suffix=suffix), shared / "training_model.onnx"
 
 
 ort_format = partial(training_api, suffix=".ort")
