@@ -32,7 +32,7 @@ def threaded(type_name):
 
 def streamed(type_name):
     """Outputs that are stored past the cache: spans of whole cache lines, and ragged ones."""
-    elements = (13 << 20) // Case(type_name, (1,)).dtype.itemsize
+    elements = (21 << 20) // Case(type_name, (1,)).dtype.itemsize
     rests = [(64,), (1001,), (300_007,), (24, 4096), (9, 1031)]
     return [
         Case(type_name, (-(-elements // (rest[0] * (*rest, 1)[1])), *rest), (1,), "min_norm", scale)

@@ -3,7 +3,9 @@
 python -m runtime_tests.parity [PART OF A BACK END'S NAME ...]
 """
 
+import logging
 import sys
+import warnings
 
 from l2norm import spec
 from l2norm.bench import machine
@@ -33,6 +35,8 @@ def worst(backend, direction, kinds):
 
 
 def main(wanted):
+    logging.disable(logging.WARNING)  # PyTorch's exporter would bury the tables
+    warnings.simplefilter("ignore")
     rows, absent, broken = {direction: [] for direction in DIRECTIONS}, [], []
     for backend in [*backends.discover(), *peers.PEERS]:
         if wanted and not any(part in backend.name for part in wanted):

@@ -14,7 +14,7 @@ class Columns {
   using Pass = PassType;
   using Element = typename Pass::Element;
   static constexpr int64_t kMaxRows = 1024;
-  static constexpr int64_t kSegmentLength = 2048;
+  static constexpr int64_t kSegmentLength = 512;
 
   explicit Columns(const Call& call)
       : pass_(call),
@@ -104,8 +104,11 @@ class Columns {
   // Equal tiles of whole cache lines.
   static int64_t TileWidth(int64_t length, int64_t inner) {
     constexpr int64_t kSize = sizeof(Element);
-    const int64_t widest =
-        std::clamp(kTileBytes / Pass::kInputBytes / length, kNarrowestBytes / kSize, kMaxRows);
+    const int64_t fitting = kTileBytes / Pass::kInputBytes / length;
+    // A tile that cannot stay in L2 is read twice anyway, and then long spans read best.
+    const int64_t widest = 2 * fitting < kNarrowestBytes / kSize
+                               ? kMaxRows
+                               : std::clamp(fitting, kNarrowestBytes / kSize, kMaxRows);
     return hwy::RoundUpTo(hwy::DivCeil(inner, hwy::DivCeil(inner, widest)), kCacheLine / kSize);
   }
 

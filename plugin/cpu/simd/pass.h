@@ -13,7 +13,7 @@ namespace l2norm::cpu::L2NORM_ISA {
 
 // An output this large would leave the cache before it is read, so it is stored past the cache,
 // which saves reading it first.
-inline constexpr int64_t kStreamedBytes = int64_t{12} << 20;
+inline constexpr int64_t kStreamedBytes = int64_t{20} << 20;
 // Shorter spans stream only if they are whole cache lines: partial lines cost more than is saved.
 inline constexpr int64_t kRaggedStreamBytes = 1024;
 

@@ -1,6 +1,7 @@
 """The gradient as each training route computes it: x and the scale are the parameters."""
 
 import tempfile
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +61,10 @@ class TrainingApi(StepGraph):
     types = ("float32",)
     case_count = 6
     markers = ("training_api",)
+
+    def unavailable(self):
+        if not any(metadata.distributions(name="onnxruntime-training-cpu")):
+            return "it needs the training environment"
 
     def open(self, model, dy, folder):
         from runtime_tests.training.routes import ApiTrainer, export_trainable
