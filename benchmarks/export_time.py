@@ -44,7 +44,7 @@ def main() -> None:
         example = MODELS[name]()
         rows += [(name, dynamo, *compare(example, dynamo)) for dynamo in (True, False)]
     columns = ("model", "dynamo", "torch.onnx.export", "l2norm.export", "ratio")
-    print_table(str(machine.describe()), columns, rows)
+    print_table(machine.summary(machine.describe()), columns, rows)
 
     command = [sys.executable, "-m", "l2norm", "--help"]
     show_help = partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)

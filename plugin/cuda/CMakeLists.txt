@@ -1,6 +1,7 @@
 # Newer GPUs compile the PTX of the last entry when they first load the library.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+  # In the cache, so that targets in other folders see it too.
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90 CACHE STRING "GPUs to compile for")
 endif()
 set(CMAKE_CUDA_STANDARD 17)
 
