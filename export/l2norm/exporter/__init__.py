@@ -14,6 +14,8 @@ import onnx_ir as ir
 
 from l2norm.errors import L2NormError, needs_extra
 from l2norm.graph import Report, Site, fuse_model, our_nodes, save_model
+from l2norm.ort.oldest import MAX_IR_VERSION
+from l2norm.training.workarounds.forward_mends import make_differentiable
 
 with needs_extra("torch"):
     import torch
@@ -23,9 +25,6 @@ with needs_extra("torch"):
     from l2norm.exporter.epsilons import widen_vanishing_guards
     from l2norm.exporter.optimise import optimise
     from l2norm.exporter.state import preserved
-
-# The newest that ONNX Runtime 1.19.2 loads.
-_PORTABLE_IR_VERSION = 10
 
 
 def export(
@@ -76,7 +75,7 @@ def export(
     if optimize or trainable:
         optimise(exported)
     if trainable:
-        training.make_differentiable(exported)
+        make_differentiable(exported)
     weights.release(exported, held, with_values=with_values, as_inputs=as_inputs)
     _lower_ir_version(exported)
     if isinstance(path, str | os.PathLike):
@@ -97,4 +96,4 @@ def _first_cause(error: BaseException) -> str:
 def _lower_ir_version(model: ir.Model) -> None:
     opset = onnx.helper.make_opsetid("", model.opset_imports[""])
     needed = onnx.helper.find_min_ir_version_for([opset])
-    model.ir_version = min(model.ir_version, max(needed, _PORTABLE_IR_VERSION))
+    model.ir_version = min(model.ir_version, max(needed, MAX_IR_VERSION))

@@ -9,17 +9,15 @@ from onnx_ir.passes.common import InlinePass, shape_inference
 
 from l2norm import spec
 from l2norm.errors import L2NormError
-from l2norm.exporter.training import make_differentiable
 from l2norm.graph import add_functions, fuse_model, load_model, save_model
 from l2norm.graph.checks import from_proto
 from l2norm.graph.fallback import standard_opset
 from l2norm.graph.tensors import read_tensor, tensor_slots
 from l2norm.graph.walk import INPUT_KIND
-from l2norm.training.artifacts import mends
+from l2norm.ort.oldest import MAX_IR_VERSION, MAX_OPSET
+from l2norm.training.workarounds import gradient_mends
+from l2norm.training.workarounds.forward_mends import make_differentiable
 
-# The newest that 1.19.2 loads.
-_IR_VERSION = 10
-_OPSET = 21
 _LARGEST_IN_MEMORY = 2**30  # bytes of weights; protobuf stops at twice that
 
 
@@ -28,9 +26,9 @@ def prepare(
 ) -> ir.Model:
     """A fused copy that ONNX Runtime can differentiate."""
     model = load_model(source) if isinstance(source, str | os.PathLike) else from_proto(source)
-    if (opset := standard_opset(model)) > _OPSET:
+    if (opset := standard_opset(model)) > MAX_OPSET:
         raise L2NormError(
-            f"the model has opset {opset}, and ONNX Runtime training stops at {_OPSET}: "
+            f"the model has opset {opset}, and ONNX Runtime training stops at {MAX_OPSET}: "
             "export it with l2norm.export(..., trainable=True)"
         )
     if not trained:
@@ -49,8 +47,8 @@ def prepare(
     fuse_model(model, trainable=True)
     make_differentiable(model)
     shape_inference.infer_shapes(model)
-    mends.mend(model, trained)
-    model.ir_version = min(model.ir_version, _IR_VERSION)
+    gradient_mends.mend(model, trained)
+    model.ir_version = min(model.ir_version, MAX_IR_VERSION)
     return model
 
 
@@ -68,7 +66,7 @@ def as_argument(model: ir.Model, scratch: Path) -> onnx.ModelProto | str:
 def finish(path: Path) -> None:
     """Give a generated model its fallback functions, and an IR version that 1.19.2 loads."""
     model = ir.from_proto(onnx.load(path))
-    mends.drop_training_outputs(model)
+    gradient_mends.drop_training_outputs(model)
     add_functions(model)
-    model.ir_version = min(model.ir_version, _IR_VERSION)
+    model.ir_version = min(model.ir_version, MAX_IR_VERSION)
     save_model(model, path)

@@ -1,0 +1,1 @@
+"""Rewrites for ONNX Runtime's training package. They need neither that package nor PyTorch."""
