@@ -1,5 +1,6 @@
 """Loading and saving: bad files are named, weights stay on disk, and nothing is half written."""
 
+import itertools
 import os
 import pickle
 import shutil
@@ -15,6 +16,7 @@ from onnx import numpy_helper
 import l2norm
 from l2norm import L2NormError
 from l2norm.graph import fuse_model, load_model, save_model, tensors
+from l2norm.graph.files import save_export
 from runtime_tests.graph.support import NORM, assert_same, make_feeds, parse, run
 
 
@@ -133,8 +135,10 @@ def test_linked_cache_is_read_and_left_alone(source, tmp_path):
         file.symlink_to(file.rename(blobs / str(number)))
         os.link(blobs / str(number), tmp_path / f"hard{number}")
     before = contents(blobs)
-    fuse_file(source, source)
-    assert_runs_like(source)
+    for target in (source.with_name("fused.onnx"), source):
+        fuse_file(source, target)
+        assert_runs_like(target)
+        load_model(target)
     assert contents(blobs) == before
 
 
@@ -155,22 +159,101 @@ def test_in_place_keeps_the_file_names_and_modes(source):
     assert source.stat().st_mode & 0o777 == 0o640
     assert_runs_like(source)
     save_model(model, source.with_name("inline.onnx"), external_data=False)
+    source.with_name("model.onnx.data").unlink()
     assert_runs_like(source.with_name("inline.onnx"))
 
 
+def weights_of(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {
+        p: (p.stat().st_ino, p.read_bytes()) for p in files if p.suffix not in (".onnx", ".bak")
+    }
+
+
+@pytest.mark.parametrize("target", ["model.onnx", "fused.onnx", "../alias/fused.onnx"])
+@pytest.mark.parametrize("layout", ["one file", "subfolder", "a file each", "link", "hard link"])
+def test_beside_its_source_a_model_reads_the_same_bytes(tmp_path, layout, target):
+    (tmp_path / "in" / "weights").mkdir(parents=True)
+    (tmp_path / "alias").symlink_to("in")
+    source = tmp_path / "in" / "model.onnx"
+    if layout == "a file each":
+        options = {"all_tensors_to_one_file": False, "size_threshold": 0}
+        onnx.save(make_model(), source, save_as_external_data=True, **options)
+    else:
+        save_external(make_model(), source, "weights/w" if layout == "subfolder" else "w")
+    if layout == "link":
+        source.with_name("w").symlink_to(source.with_name("w").rename(source.with_name("real")))
+    if layout == "hard link":
+        os.link(source.with_name("w"), tmp_path / "cached")
+    backup, before = shutil.copy(source, source.with_suffix(".bak")), weights_of(source.parent)
+    fuse_file(source, source.parent / target)
+    assert weights_of(source.parent) == before
+    assert_runs_like(source.parent / target)
+    assert_runs_like(backup)
+
+
+def test_new_constants_go_in_the_model_file(source):
+    model = load_model(source)
+    model.graph.register_initializer(ir.val("new", const_value=ir.tensor(np.ones(4096))))
+    save_model(model, source.with_name("other.onnx"))
+    assert set(contents(source.parent)) == {"model.onnx", "model.onnx.data", "other.onnx"}
+
+
+def test_model_loaded_twice(source, tmp_path):
+    second = load_model(source)
+    fuse_file(source, source)
+    for backup in (source.with_name("backup.onnx"), tmp_path / "backup.onnx"):
+        save_model(second, backup)
+        assert_runs_like(backup)
+
+
+def test_weights_replaced_since_loading_are_noticed(source):
+    os.utime(source.with_name("model.onnx.data"), (0, 0))
+    model = load_model(source)
+    source.with_name("model.onnx.data").unlink()
+    save_external(make_model(seed=1), source)
+    with pytest.raises(L2NormError, match="changed since loading"):
+        save_model(model, source.with_name("backup.onnx"))
+
+
+@pytest.mark.parametrize("name", ["model.onnx.data", "../in/model.onnx.data", "link", "hard"])
+@pytest.mark.parametrize("external_data", [None, False])
+def test_output_over_the_weights_is_refused(source, name, external_data):
+    source.with_name("link").symlink_to("model.onnx.data")
+    os.link(source.with_name("model.onnx.data"), source.with_name("hard"))
+    before, model = contents(source.parent), load_model(source)
+    if external_data is False:
+        model.graph.initializers.clear()  # The source file still reads them.
+    with pytest.raises(L2NormError, match="holds the model's weights"):
+        save_model(model, source.parent / name, external_data=external_data)
+    assert contents(source.parent) == before
+
+
 @pytest.mark.parametrize("keep", [shutil.copy, shutil.move])
-def test_weights_that_a_backup_reads_are_not_replaced(source, keep):
-    backup = keep(source, source.with_name("backup.onnx"))
-    save_model(ir.from_proto(make_model(seed=1)), source, external_data=True)
+def test_weights_that_a_backup_reads_are_not_replaced(source, tmp_path, keep):
+    backup = keep(source, source.with_name("backup"))
+    other = save_external(make_model(seed=1), tmp_path / "other" / "model.onnx")
+    for _ in range(3):  # The same weights are not stored again.
+        fuse_file(other, source)
     assert_runs_like(source, seed=1)
     assert_runs_like(backup, seed=0)
+    assert len(weights_of(source.parent)) == 3  # with the backup itself
+
+
+def test_export_replaces_its_own_weights(source):
+    source.with_name("model.onnx.data").chmod(0o600)
+    os.link(source.with_name("model.onnx.data"), cached := source.parents[1] / "cached")
+    before = cached.read_bytes()
+    save_export(ir.from_proto(make_model(seed=1)), source, external_data=True)
+    assert set(contents(source.parent)) == {"model.onnx", "model.onnx.data"}
+    assert source.with_name("model.onnx.data").stat().st_mode & 0o777 == 0o600
+    assert_runs_like(source, seed=1)
+    assert cached.read_bytes() == before
 
 
 @pytest.mark.parametrize("error", [OSError(28, "No space left on device"), KeyboardInterrupt()])
-@pytest.mark.parametrize("failing_call", range(7))
-def test_failure_at_any_step_leaves_a_whole_model(source, monkeypatch, failing_call, error):
-    calls = iter(range(100))
-
+@pytest.mark.parametrize("save", [save_model, save_export])
+def test_failure_at_any_step_leaves_a_whole_model(tmp_path, monkeypatch, save, error):
     def failing(function):
         def wrapper(*arguments):
             if next(calls) == failing_call:
@@ -179,18 +262,19 @@ def test_failure_at_any_step_leaves_a_whole_model(source, monkeypatch, failing_c
 
         return wrapper
 
-    before = contents(source.parent)
     monkeypatch.setattr(Path, "replace", failing(Path.replace))
     monkeypatch.setattr(os, "fsync", failing(os.fsync))
-    model = ir.from_proto(make_model(seed=1))
-    is_committed = failing_call > 3
-    if is_committed and isinstance(error, OSError):
-        save_model(model, source, external_data=True)
-    else:
-        with pytest.raises((L2NormError, KeyboardInterrupt)):
-            save_model(model, source, external_data=True)
-    assert_runs_like(source, seed=int(is_committed))
-    assert is_committed or contents(source.parent) == before
+    outcomes = set()
+    for failing_call in range(13):
+        source = save_external(make_model(), tmp_path / str(failing_call) / "model.onnx")
+        calls, before = itertools.count(), contents(source.parent)
+        try:
+            save(ir.from_proto(make_model(seed=1)), source, external_data=True)
+        except (L2NormError, KeyboardInterrupt):
+            assert isinstance(error, KeyboardInterrupt) or contents(source.parent) == before
+        outcomes.add(is_saved := contents(source.parent) != before)
+        assert_runs_like(source, seed=int(is_saved))
+    assert outcomes == {False, True}
 
 
 def test_model_over_2_gb_is_fused_without_reading_its_weights(source):
@@ -204,10 +288,12 @@ def test_model_over_2_gb_is_fused_without_reading_its_weights(source):
     model = load_model(source)
     tracemalloc.start()
     report = fuse_model(model)
+    save_model(model, source.with_name("fused.onnx"))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(report.sites) == 1
     assert peak < 2**22
+    assert [path.name for path in source.parent.glob("fused*")] == ["fused.onnx"]
     assert model.graph.initializers["w"].const_value.raw is None
 
 

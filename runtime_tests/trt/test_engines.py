@@ -155,7 +155,7 @@ def test_an_example_needs_every_input():
         (["--optShapes=X:4x8", "--maxShapes=X:2x8"], "must be in that order"),
         (["--optShapes=X:2,8"], "not of the form"),
         (["--optShapes=X:2x8", "--embed-plugin", "--no-plugin"], "embedding needs the C++ plugin"),
-        (["-o", "site.onnx"], "a folder, a device or the model"),
+        (["-o", "site.onnx"], "it is the model"),
         (["-o", "absent/x.engine"], "cannot write"),
     ],
 )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from l2norm.cli import options
-from l2norm.cli.files import replacing
+from l2norm.cli.destinations import destination
 from l2norm.cli.output import print_json, print_line, print_table, printable, progress
 from l2norm.errors import L2NormError
 
@@ -66,7 +66,7 @@ def bench(
     if chart and chart.suffix.lower() not in _CHART_SUFFIXES:
         raise L2NormError(f"the chart {str(chart)!r} must end in {' or '.join(_CHART_SUFFIXES)}")
 
-    with replacing(chart, model) if chart else nullcontext() as staged, progress("Measuring"):
+    with destination(chart, model) if chart else nullcontext() as staged, progress("Measuring"):
         from l2norm.bench import machine
         from l2norm.bench.workload import Workload
 

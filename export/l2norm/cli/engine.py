@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from l2norm.cli import options
-from l2norm.cli.files import replacing
+from l2norm.cli.destinations import destination
 from l2norm.cli.output import print_json, print_line, printable
 
 
@@ -48,7 +48,7 @@ def engine(
     from l2norm.trt.profiles import Profile, parse_shapes
 
     profile = Profile(*map(parse_shapes, (min_shapes, opt_shapes, max_shapes)))
-    with replacing(output, model) as staged, _progress_bars() as on_progress:
+    with destination(output, model) as staged, _progress_bars() as on_progress:
         built = build(model, profile, plugin, embed_plugin, on_progress=on_progress)
         staged.write_bytes(built.engine)
 

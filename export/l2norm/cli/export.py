@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from l2norm.cli import options
-from l2norm.cli.files import check_output
+from l2norm.cli.destinations import refuse_overwriting
 from l2norm.cli.output import progress
 from l2norm.cli.report import print_report
 
@@ -36,8 +36,7 @@ def export(
       l2norm export model.pt2 -o model.onnx
       l2norm export my_models:build -o model.onnx --trainable
     """
-    for file in (source, source.rpartition(":")[0]):
-        check_output(output, Path(file))
+    refuse_overwriting(output, Path(source), Path(source.rpartition(":")[0] or source))
     with progress(f"Loading {source}") as step:
         from l2norm import exporter
         from l2norm.exporter.sources import load_source

@@ -13,7 +13,8 @@ import onnx
 import onnx_ir as ir
 
 from l2norm.errors import L2NormError, needs_extra
-from l2norm.graph import Report, Site, fuse_model, our_nodes, save_model
+from l2norm.graph import Report, Site, fuse_model, our_nodes
+from l2norm.graph.files import save_export
 from l2norm.ort.oldest import MAX_IR_VERSION
 from l2norm.training.workarounds.forward_mends import make_differentiable
 
@@ -79,7 +80,7 @@ def export(
     weights.release(exported, held, with_values=with_values, as_inputs=as_inputs)
     _lower_ir_version(exported)
     if isinstance(path, str | os.PathLike):
-        save_model(exported, path, external_data=external_data)
+        save_export(exported, Path(path), external_data=external_data)
     else:
         path.write(ir.to_proto(exported).SerializeToString())
     # The file's own list: the optimiser merges equal sites, and `l2norm.torch` brings its own.

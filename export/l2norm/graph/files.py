@@ -1,10 +1,11 @@
-"""Reading and writing model files. Weights stay on disk, and a failed write changes nothing."""
+"""Reading and writing model files.
 
-import mmap
+Nobody can know which models read a weights file, so rewriting a model never changes or deletes one.
+"""
+
+import filecmp
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
@@ -18,11 +19,12 @@ from google.protobuf.message import DecodeError, EncodeError
 from l2norm.errors import L2NormError
 from l2norm.graph import tensors
 from l2norm.graph.checks import from_proto
+from l2norm.staging import publish, scratch_beside
 
 MAX_PROTO_BYTES = 2**31 - 1  # protobuf's limit
 _MAX_INLINE_BYTES = 2**31 - 2**28  # leaves room for the graph itself
 _ALIGNMENT = 64
-_SOURCE = "l2norm.source"
+_WEIGHTS_READ = "l2norm.weights_read"  # in `meta`: each weights file and its stamp at loading
 
 _OTHER_FORMATS = {
     rb"\Z": "is empty",
@@ -51,18 +53,24 @@ def load_model(path: str | os.PathLike[str]) -> ir.Model:
     path = Path(path)
     with _naming(path, "read"):
         model = from_proto(_read_proto(path))
+        stamps = model.meta[_WEIGHTS_READ] = {}
         locate = cache(partial(_locate_weights, path))
         for tensor, replace in list(tensors.tensor_slots(model)):
             if isinstance(tensor, ir.ExternalTensor):
-                file, size = locate(str(tensor.location))
+                folder, location = locate(str(tensor.location))
+                size, _ = stamps.setdefault(folder / location, _stamp(folder / location))
                 if not 0 <= (tensor.offset or 0) <= size - tensor.nbytes:
                     raise L2NormError(
                         f"its external data {tensor.location!r} is truncated or a Git LFS "
                         f"pointer: {size:,} bytes do not hold the tensor {tensor.name!r}"
                     )
-                replace(tensors.external_like(tensor, file.name, tensor.offset, file.parent))
-    model.meta[_SOURCE] = path.absolute()
+                replace(tensors.external_like(tensor, location, tensor.offset, folder))
     return model
+
+
+def _stamp(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def _read_proto(path: Path) -> onnx.ModelProto:
@@ -82,8 +90,8 @@ def _read_proto(path: Path) -> onnx.ModelProto:
         raise L2NormError("it is truncated, nested too deeply or not an ONNX model") from error
 
 
-def _locate_weights(model_path: Path, location: str) -> tuple[Path, int]:
-    """The real path and size of an external data file."""
+def _locate_weights(model_path: Path, location: str) -> tuple[Path, str]:
+    """The folder that really holds an external data file, and the file's name within it."""
     if "\0" in location or Path(location).is_absolute():
         raise L2NormError(f"its external data {location!r} is outside the model's folder")
     file = Path(os.path.realpath(model_path.parent / location))
@@ -91,11 +99,22 @@ def _locate_weights(model_path: Path, location: str) -> tuple[Path, int]:
     beside_linked_model = ".." not in Path(location).parts and (
         file.parent == model_path.resolve().parent
     )
-    if not (file.is_relative_to(model_path.parent.resolve()) or beside_linked_model):
+    folder = model_path.parent.resolve()
+    if not (file.is_relative_to(folder) or beside_linked_model):
         raise L2NormError(f"its external data {location!r} is outside the model's folder")
     if not file.is_file():
         raise L2NormError(f"its external data {location!r} is missing: copy it beside the model")
-    return file, file.stat().st_size
+    return (folder, location) if file.is_relative_to(folder) else (file.parent, file.name)
+
+
+def weights_files(model: ir.Model) -> set[Path]:
+    """The external data files that the model reads, or read when it was loaded."""
+    return {*model.meta.get(_WEIGHTS_READ, ()), *_files_in_use(model)}
+
+
+def _files_in_use(model: ir.Model) -> set[Path]:
+    slots = tensors.tensor_slots(model)
+    return set(map(Path, {t.path for t, _ in slots if isinstance(t, ir.ExternalTensor)}))
 
 
 def save_model(
@@ -103,116 +122,123 @@ def save_model(
 ) -> None:
     """Write the model. A model already at `path`, even the one being read, survives any failure.
 
-    Weights go to `<name>.data` if they are too large for one file, or if `external_data` is true;
-    by default, if any were external. The model's external tensors then read the new file.
+    Saved beside its weights files, the model keeps pointing at them. Saved elsewhere, it gets a
+    new one. `external_data=True` also moves out the weights that were in the model file, and
+    False brings all of them into it, if they fit. No existing weights file is changed.
     """
     path = Path(path)
+    with _saving(model, path) as scratch:
+        _write(model, path, scratch, _place_weights(model, path, external_data), reuse=True)
+
+
+def save_export(model: ir.Model, path: Path, *, external_data: bool) -> None:
+    """`save_model` for a model whose weights are new. They replace `<path>.data`.
+
+    Two files cannot be swapped at once, so the weights first go under a name that is free.
+    The model at `path` is whole at every step.
+    """
+    with _saving(model, path) as scratch:
+        weights = _place_weights(model, path, external_data)
+        interim = _write(model, path, scratch, weights, reuse=False)
+        if interim and interim != (final := Path(f"{path}.data")):
+            with suppress(OSError, L2NormError):  # without hard links, the free name stays
+                os.link(interim, scratch / "weights")
+                _stage_model(model, weights, final, scratch)
+                publish((scratch / "weights", final), (scratch / "model", path))
+                interim.unlink()
+
+
+@contextmanager
+def _saving(model: ir.Model, path: Path) -> Iterator[Path]:
+    """Yields a scratch folder. At the end, the model in memory gets its own tensors back."""
+    with ExitStack() as stack:
+        scratch = stack.enter_context(scratch_beside(path))
+        stack.enter_context(_naming(path, "write"))
+        for file in weights_files(model):
+            if path.exists() and file.exists() and path.samefile(file):
+                raise L2NormError("it holds the model's weights")
+        stamps = model.meta.get(_WEIGHTS_READ, {})
+        for file in _files_in_use(model):
+            if not file.is_file() or stamps.get(file) not in (None, _stamp(file)):
+                raise L2NormError(f"its weights {str(file)!r} are gone or changed since loading")
+        for tensor, replace in tensors.tensor_slots(model):
+            stack.callback(replace, tensor)
+        yield scratch
+
+
+def _place_weights(model: ir.Model, path: Path, external_data: bool | None) -> list[tensors.Slot]:
+    """Read the tensors that belong in the model file, and return those for a new weights file."""
     slots = list(tensors.tensor_slots(model))
+    fits = sum(tensors.stored_bytes(tensor) for tensor, _ in slots) <= _MAX_INLINE_BYTES
+    if external_data is not False or not fits:
+        slots = [slot for slot in slots if not tensors.is_weight_in(path.parent, slot[0])]
     if external_data is None:
-        external_data = any(isinstance(tensor, ir.ExternalTensor) for tensor, _ in slots)
+        external_data = any(
+            isinstance(tensor, ir.ExternalTensor) and tensors.is_weight(tensor)
+            for tensor, _ in slots
+        )
     external_data |= sum(tensors.stored_bytes(tensor) for tensor, _ in slots) > _MAX_INLINE_BYTES
-    with _naming(path, "write"), ExitStack() as cleanup:
-        if path.exists() and not path.is_file():
-            raise L2NormError("it is a folder or a device, not a file")
-        staging = tempfile.TemporaryDirectory(dir=path.parent, prefix=".l2norm-")
-        folder = Path(cleanup.enter_context(staging))
-        weights = []
-        for tensor, replace in slots:
-            if not (external_data and tensors.is_weight(tensor)):
-                replace(tensors.read_tensor(tensor))
-                continue
+    weights = []
+    for tensor, replace in slots:
+        if external_data and tensors.is_weight(tensor):
             weights.append((tensor, replace))
-            if not isinstance(tensor, ir.ExternalTensor):
-                cleanup.callback(replace, tensor)
-        if weights:
-            _save_with_weights(model, weights, path, folder)
         else:
-            _stage_model(model, path, folder).replace(path)
+            replace(tensors.read_tensor(tensor))
+    return weights
 
 
-def _stage_model(model: ir.Model, path: Path, folder: Path) -> Path:
-    staged = folder / "model"
-    with staged.open("wb") as file:
-        try:
-            file.write(ir.serde.serialize_model(model).SerializeToString())
-        except EncodeError as error:
-            raise L2NormError("the graph is over 2 GB even without its weights") from error
-        except ir.serde.SerdeError as error:
-            raise L2NormError("the model is damaged: a name or attribute is invalid") from error
-        file.flush()
-        os.fsync(file.fileno())
-    if path.exists():
-        shutil.copymode(path, staged)
+def _write(
+    model: ir.Model, path: Path, scratch: Path, weights: Sequence[tensors.Slot], *, reuse: bool
+) -> Path | None:
+    """Returns the weights file that it made. With `reuse`, one with the same bytes will do."""
+    if not weights:
+        publish((_stage_model(model, [], path, scratch), path))
+        return None
+    staged = _stage_weights(weights, scratch)
+    mode = path.stat().st_mode & 0o666 if path.exists() else 0o666
+    for number in count():
+        name = Path(f"{path}.{number}.data" if number else f"{path}.data")
+        with suppress(FileExistsError):
+            name.touch(mode, exist_ok=False)  # claims the name, against another writer
+            break
+        if reuse and not name.is_symlink() and filecmp.cmp(name, staged, shallow=False):
+            publish((_stage_model(model, weights, name, scratch), path))
+            return None
+    is_staged = False
+    try:
+        staged_model, is_staged = _stage_model(model, weights, name, scratch), True
+        publish((staged, name), (staged_model, path))
+    finally:
+        # Once the staged model is gone it is in place, even if an interrupt arrives just then.
+        if not is_staged or staged_model.exists():
+            name.unlink()
+    return name
+
+
+def _offsets(weights: Sequence[tensors.Slot]) -> Iterator[int]:
+    offset = 0
+    for tensor, _ in weights:
+        yield offset
+        offset += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+
+
+def _stage_weights(weights: Sequence[tensors.Slot], scratch: Path) -> Path:
+    with (staged := scratch / "weights").open("wb") as file:
+        for (tensor, _), offset in zip(weights, _offsets(weights), strict=True):
+            file.seek(offset)
+            tensors.copy_bytes(tensor, file)
     return staged
 
 
-def _stage_weights(weights: Sequence[tensors.Slot], staged: Path) -> list[int]:
-    offsets = []
-    with staged.open("wb") as file:
-        for tensor, _ in weights:
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            offsets.append(file.tell())
-            tensors.copy_bytes(tensor, file)
-        file.flush()
-        os.fsync(file.fileno())
-    return offsets
-
-
-def _save_with_weights(
-    model: ir.Model, weights: Sequence[tensors.Slot], path: Path, folder: Path
-) -> None:
-    """Two files cannot be swapped at once, so the new weights first go under a name that is free.
-
-    Renaming the model commits both. Only then do they take over the old weights' name.
-    """
-    free, old = _weights_names(path, model.meta.get(_SOURCE))
-    staged = folder / "weights"
-    offsets = _stage_weights(weights, staged)
-    if path.exists():
-        shutil.copymode(old or path, staged)
-
-    def point_at(file: Path) -> None:
-        for (tensor, replace), offset in zip(weights, offsets, strict=True):
-            replace(tensors.external_like(tensor, file.name, offset, file.parent.absolute()))
-
-    with ExitStack() as undo:
-        for tensor, replace in weights:
-            undo.callback(replace, tensor)
-        point_at(free)
-        staged_model = _stage_model(model, path, folder)
-        # Once the staged model is gone it is in place, even if an interrupt arrives just then.
-        undo.callback(lambda: free.unlink(missing_ok=True) if staged_model.exists() else None)
-        staged.replace(free)
-        staged_model.replace(path)
-        undo.pop_all()
-    if old:
-        with suppress(OSError):  # the saved model is whole at every step, under either name
-            os.link(free, staged)
-            staged.replace(old)
-            point_at(old)
-            _stage_model(model, path, folder).replace(path)
-            free.unlink()
-
-
-def _weights_names(path: Path, source: Path | None) -> tuple[Path, Path | None]:
-    """A free name for the weights, and the file that only the model now at `path` reads."""
-    names = (Path(f"{path}{f'.{number}' if number else ''}.data") for number in count())
-    old = None
-    while os.path.lexists(name := next(names)):
-        if old is None and _refers_to(path, name):
-            others = {*path.parent.glob("*.onnx*"), source or path}
-            others = {other for other in others if other.suffix != ".data" and other.is_file()}
-            if not any(_refers_to(other, name) for other in others if not other.samefile(path)):
-                old = name
-    return name, old
-
-
-def _refers_to(model_path: Path, weights: Path) -> bool:
-    if not model_path.is_file() or not model_path.stat().st_size:
-        return False
-    entry = onnx.StringStringEntryProto(key="location", value=weights.name).SerializeToString()
-    with (
-        model_path.open("rb") as file,
-        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
-    ):
-        return data.find(entry) >= 0
+def _stage_model(
+    model: ir.Model, weights: Sequence[tensors.Slot], weights_file: Path, scratch: Path
+) -> Path:
+    for (tensor, replace), offset in zip(weights, _offsets(weights), strict=True):
+        replace(tensors.external_like(tensor, weights_file.name, offset))
+    try:
+        (scratch / "model").write_bytes(ir.serde.serialize_model(model).SerializeToString())
+    except EncodeError as error:
+        raise L2NormError("the graph is over 2 GB even without its weights") from error
+    except ir.serde.SerdeError as error:
+        raise L2NormError("the model is damaged: a name or attribute is invalid") from error
+    return scratch / "model"

@@ -27,6 +27,19 @@ def is_weight(tensor: ir.TensorProtocol) -> bool:
     return stored_bytes(tensor) > _SMALL_BYTES
 
 
+def is_weight_in(folder: Path, tensor: ir.TensorProtocol) -> bool:
+    """Whether a model in this folder can point at the tensor where it lies."""
+    if not (isinstance(tensor, ir.ExternalTensor) and is_weight(tensor)):
+        return False
+    _refuse_outside(tensor)
+    return folder.samefile(Path(tensor.base_dir))
+
+
+def _refuse_outside(tensor: ir.ExternalTensor) -> None:
+    if not Path(tensor.path).resolve().is_relative_to(Path(tensor.base_dir).resolve()):
+        raise L2NormError(f"the external data {tensor.location!r} is outside the model's folder")
+
+
 def tensor_slots(model: ir.Model) -> Iterator[Slot]:
     """Each initializer and tensor attribute, with a function that puts another in its place."""
 
@@ -65,8 +78,7 @@ def copy_bytes(tensor: ir.TensorProtocol, target: BinaryIO) -> None:
     if not isinstance(tensor, ir.ExternalTensor):
         target.write(tensor.tobytes())
         return
-    if not Path(tensor.path).resolve().is_relative_to(Path(tensor.base_dir).resolve()):
-        raise L2NormError(f"the external data {tensor.location!r} is outside the model's folder")
+    _refuse_outside(tensor)
     # ExternalTensor.tofile refuses hard links, which caches and data version control make.
     with Path(tensor.path).open("rb") as source:
         source.seek(tensor.offset or 0)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from l2norm.errors import L2NormError
-from l2norm.training.staging import staged
+from l2norm.staging import staged
 
 VERSION = 1
 

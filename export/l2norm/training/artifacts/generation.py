@@ -9,7 +9,7 @@ import onnx
 
 from l2norm import ort
 from l2norm.errors import L2NormError, needs_extra
-from l2norm.training.staging import staged
+from l2norm.staging import staged
 from l2norm.training.workarounds.gradient_mends import running_statistics
 
 with needs_extra("train"):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from l2norm.errors import L2NormError, needs_extra
 from l2norm.graph import Report
+from l2norm.staging import staged
 from l2norm.training import step_format
-from l2norm.training.staging import staged
 
 with needs_extra("torch"):
     import torch

@@ -1,0 +1,102 @@
+"""Every file is written aside and then renamed, so a failure leaves the earlier file whole."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from l2norm.errors import L2NormError
+
+_PREFIX = ".l2norm-"
+_LOCKS = f"{_PREFIX}{'[0-9a-f]' * 32}.lock"
+
+
+@contextmanager
+def staged(directory: Path) -> Iterator[Path]:
+    """A scratch folder, whose files move into `directory` once all are complete."""
+    with _naming(directory):
+        directory.mkdir(parents=True, exist_ok=True)
+        with _scratch_folder(directory) as scratch:
+            yield scratch
+            publish(*((file, directory / file.name) for file in sorted(scratch.iterdir())))
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file that takes the place of `path` at the end. A bad path fails before the long work."""
+    with scratch_beside(path) as scratch:
+        yield scratch / path.name
+        publish((scratch / path.name, path))
+
+
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A scratch folder from which a file can be renamed to `path`."""
+    with _naming(path):
+        _check_target(path)
+        with _scratch_folder(path.parent) as scratch:
+            yield scratch
+
+
+def publish(*moves: tuple[Path, Path]) -> None:
+    """Rename each file to its target, in order, once all of them are on the disk."""
+    for file, target in moves:
+        _check_target(target)
+        with file.open("r+b") as written:
+            os.fsync(written.fileno())
+        if target.exists():
+            shutil.copymode(target, file)
+    for file, target in moves:
+        file.replace(target)
+        with suppress(OSError):  # Windows and some network file systems cannot sync a folder.
+            _sync_folder(target.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _check_target(path: Path) -> None:
+    if path.exists() and not path.is_file():
+        raise L2NormError(f"cannot write {str(path)!r}: it is a folder or a device, not a file")
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise L2NormError(f"cannot write {str(path)!r}: {error.strerror or error}") from error
+
+
+@contextmanager
+def _scratch_folder(directory: Path) -> Iterator[Path]:
+    """Each has a lock, which the system frees if its process is killed. The next writer tidies."""
+    directory.stat()  # FileLock would create a missing folder.
+    for abandoned in list(directory.glob(_LOCKS)):
+        with suppress(OSError), _owning(abandoned, timeout=0):
+            pass
+    with _owning(directory / f"{_PREFIX}{uuid.uuid4().hex}.lock", timeout=-1) as folder:
+        folder.mkdir(mode=0o700)
+        yield folder
+
+
+@contextmanager
+def _owning(lock: Path, timeout: float) -> Iterator[Path]:
+    """Hold the lock, and at the end remove it with its folder."""
+    folder = lock.with_suffix("")
+    with FileLock(lock, timeout):
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):  # On Windows, releasing the lock removes it.
+                lock.unlink()
