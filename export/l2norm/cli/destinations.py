@@ -18,7 +18,7 @@ def destination(output: Path, model: Path | None) -> Iterator[Path]:
     from l2norm.graph.files import load_model, weights_files
     from l2norm.staging import replacing
 
-    if model and output.exists():
-        refuse_overwriting(output, model, *weights_files(load_model(model)))
     with replacing(output) as staged:
+        if model and output.exists():
+            refuse_overwriting(output, model, *weights_files(load_model(model)))
         yield staged
