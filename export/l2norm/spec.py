@@ -26,6 +26,8 @@ SIGNATURES = {
 }
 
 EPSILONS = ("sum_epsilon", "min_norm", "norm_epsilon")
+# The metadata in which an export lists the tiny epsilons that it kept from the PyTorch program.
+KEPT_EPSILONS = "ai.l2norm.kept_epsilons"
 
 # Type name -> its number in ONNX's TensorProto.DataType and in the C ABI.
 TYPES = {"float32": 1, "float16": 10, "float64": 11, "bfloat16": 16}

@@ -23,7 +23,7 @@ with needs_extra("torch"):
 
     from l2norm.exporter import dynamo, torchscript, training, weights
     from l2norm.exporter.detach import refuse_cut_gradients
-    from l2norm.exporter.epsilons import widen_vanishing_guards
+    from l2norm.exporter.epsilons import recording_epsilons, widen_vanishing_guards
     from l2norm.exporter.optimise import optimise
     from l2norm.exporter.state import preserved
 
@@ -69,7 +69,8 @@ def export(
     if trainable:
         training.note_batch_statistics(exported)
     held = weights.hold(exported, model) if weights_may_change else {}
-    report = fuse_model(exported, trainable=weights_may_change)
+    with recording_epsilons(exported):
+        report = fuse_model(exported, trainable=weights_may_change)
     if requested_opset and requested_opset != (opset := exported.opset_imports[""]):
         report.notes.append(f"The file has opset {opset}, not the requested {requested_opset}.")
     widen_vanishing_guards(exported, report)

@@ -1,13 +1,16 @@
-"""Keep the epsilons that stay outside our nodes: at refused sites, and in shared norms."""
+"""The tiny epsilons that the stock export loses: record them, and keep those outside our nodes."""
 
+import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from l2norm.graph import Report
+from l2norm import spec
+from l2norm.graph import Report, our_nodes, read_attributes
 from l2norm.graph.nodes import Names, all_nodes
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
@@ -40,6 +43,41 @@ def _dtype(value: ir.Value) -> int | None:
     producer = value.producer()
     is_cast = producer is not None and producer.op_type == "Cast"
     return producer.attributes.get_int("to") if producer and is_cast else value.dtype
+
+
+@contextmanager
+def recording_epsilons(model: ir.Model) -> Iterator[None]:
+    """Around fusing: note the epsilons that `verify` may find missing from a stock export.
+
+    They are read from the captured graph, so one that fusing made up is not recorded.
+    """
+    guards = {
+        node: scalar
+        for node in all_nodes(model)
+        if not node.domain and node.op_type in _GUARDS
+        for value in node.inputs
+        if 0 < (scalar := true_scalar(value) or 0) < _SMALLEST_HALF
+    }
+    yield
+    for node in our_nodes(model):
+        kept = [
+            f"{name}={value:g}"
+            for name, value in zip(spec.EPSILONS, read_attributes(node).epsilons, strict=True)
+            if any(
+                math.isclose(guard, value**power, rel_tol=1e-6)
+                for guard in set(guards.values())
+                for power in ((1, 2) if name == "min_norm" else (1,))
+            )
+        ]
+        if kept:
+            node.metadata_props[spec.KEPT_EPSILONS] = " ".join(kept)
+    outside = {
+        f"{scalar:g}"
+        for node, scalar in guards.items()
+        if node.graph is not None and (node.op_type == "Add" or _loses_guard(node))
+    }
+    if outside:
+        model.metadata_props[spec.KEPT_EPSILONS] = " ".join(sorted(outside))
 
 
 def widen_vanishing_guards(model: ir.Model, report: Report) -> None:
