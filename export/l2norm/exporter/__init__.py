@@ -25,6 +25,7 @@ with needs_extra("torch"):
     from l2norm.exporter.detach import refuse_cut_gradients
     from l2norm.exporter.epsilons import recording_epsilons, widen_vanishing_guards
     from l2norm.exporter.optimise import optimise
+    from l2norm.exporter.source_traces import remove_source_traces
     from l2norm.exporter.state import preserved
 
 
@@ -79,6 +80,7 @@ def export(
     if trainable:
         make_differentiable(exported)
     weights.release(exported, held, with_values=with_values, as_inputs=as_inputs)
+    remove_source_traces(exported)
     _lower_ir_version(exported)
     if isinstance(path, str | os.PathLike):
         save_export(exported, Path(path), external_data=external_data)

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -54,6 +55,7 @@ def _own_translations() -> AbstractContextManager[Any]:
     utils._trigger_symbolic_function_registration()
     translations = {name: _keeping_epsilon(name) for name in _GUARDS}
     translations["cosine_similarity"] = _cosine_similarity
+    translations["_weight_norm"] = partial(_weight_norm, _registered("_weight_norm"))
     groups = {}
     for name, translation in translations.items():
         groups[f"aten::{name}"] = group = registration._SymbolicFunctionGroup(f"aten::{name}")
@@ -90,6 +92,13 @@ def _unrounded(g: Any, operand: Any, other: Any) -> torch.Value:
     # PyTorch would fold a Cast of a constant, but it does not look through Identity.
     constant = g.op("Identity", g.op("Constant", value_t=scalar.float()))
     return g.op("Cast", constant, to_i=narrow.value)
+
+
+def _weight_norm(built_in: Any, g: Any, v: Any, gain: Any, dim: Any) -> torch.Value:
+    """The built-in translation takes the norm of a whole 1-D weight, not of each element."""
+    if v.type().dim() == 1 and symbolic_helper._get_const(dim, "i", "dim") == 0:
+        return g.op("Mul", v, g.op("Div", gain, g.op("Abs", v)))
+    return built_in[g.opset](g, v, gain, dim)
 
 
 def _cosine_similarity(g: Any, first: Any, second: Any, dim: Any, eps: Any) -> torch.Value:
