@@ -1,7 +1,7 @@
 """A wrong gradient still lowers the loss, so each exported step is tried against PyTorch."""
 
-from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -10,7 +10,7 @@ from l2norm.errors import L2NormError
 from l2norm.exporter.state import preserved
 from l2norm.training import step_format
 from l2norm.training.step.objective import Objective
-from l2norm.training.step.tracing import Tensors
+from l2norm.training.step.signature import Tensors
 
 # Loose enough for rounding and for a ReLU that tips over. A wrong translation is off by far more.
 _SHARE_OF_OWN_NORM = 2e-2
@@ -29,12 +29,13 @@ def refuse_baked_weights(graph: torch.fx.GraphModule, parameters: Tensors) -> No
             )
 
 
-def refuse_hidden_state(objective: Objective, tensors: Tensors) -> None:
+def refuse_hidden_state(objective: Objective, tensors: Tensors, mode: Any) -> None:
     """A trace would freeze whatever makes two calls differ, given equal weights and seeds."""
 
     def loss() -> torch.Tensor:
         with torch.random.fork_rng([]):
-            return objective.loss_of(tensors, objective.copies(tensors), nullcontext()).detach()
+            copies = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+            return objective.loss_of(copies, objective.weights_among(copies), mode).detach()
 
     with preserved(objective), torch.enable_grad():
         try:
@@ -53,21 +54,31 @@ def _draws_random_numbers(graph: torch.fx.GraphModule) -> bool:
     return any(torch.Tag.nondeterministic_seeded in own for own in tags)
 
 
-def check_step(path: Path, graph: torch.fx.GraphModule, inputs: Tensors, names: list[str]) -> None:
+def expected(graph: torch.fx.GraphModule, inputs: Tensors, names: list[str]) -> Tensors:
+    """The trace's gradients on the example batch, or none if they depend on chance."""
+    if _draws_random_numbers(graph):
+        return {}
+    results = torch.fx.Interpreter(graph).run(*(t.detach().clone() for t in inputs.values()))
+    named = zip(names, results, strict=True)
+    return {name: result for name, result in named if name.startswith(step_format.GRADIENT)}
+
+
+def check_step(path: Path, inputs: Tensors, gradients: Tensors) -> None:
     """Run the file on the example batch, and compare its gradients with those of the trace."""
     inputs = {name: tensor.detach().contiguous() for name, tensor in inputs.items()}
     try:
-        results = ort.session(path).run(names, {name: t.numpy() for name, t in inputs.items()})
+        results = ort.session(path).run(
+            list(gradients), {name: t.numpy() for name, t in inputs.items()}
+        )
     except L2NormError:
         raise
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
         raise L2NormError(f"ONNX Runtime cannot run the step: {error}") from error
-    if _draws_random_numbers(graph):
+    if not gradients:
         return
     pairs = {
-        name: (torch.from_numpy(result).double(), expected.double())
-        for name, result, expected in zip(names, results, graph(*inputs.values()), strict=True)
-        if name.startswith(step_format.GRADIENT)
+        name: (torch.from_numpy(result).double(), gradients[name].double())
+        for name, result in zip(gradients, results, strict=True)
     }
     floor = _SHARE_OF_LARGEST_NORM * max(expected.norm() for _, expected in pairs.values())
     for name, (result, expected) in pairs.items():

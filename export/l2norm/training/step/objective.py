@@ -8,7 +8,7 @@ from torch.func import functional_call
 from torch.utils._pytree import tree_leaves
 
 from l2norm.errors import L2NormError
-from l2norm.training.step.tracing import Tensors
+from l2norm.training.step.signature import Tensors
 
 
 def _weights(module: nn.Module) -> Tensors:
@@ -22,12 +22,12 @@ def _public(path: str) -> str:
 
 
 def _like(weight: Tensor, value: Tensor) -> Tensor:
-    """A copy of the value that autograd treats as it does the weight."""
-    copy = value.clone().requires_grad_(weight.requires_grad)
+    """The value, which autograd now treats as it does the weight."""
+    value.requires_grad_(weight.requires_grad)
     if weight.requires_grad:
         for hook in (weight._backward_hooks or {}).values():
-            copy.register_hook(hook)
-    return copy
+            value.register_hook(hook)
+    return value
 
 
 class Objective(nn.Module):
@@ -52,8 +52,8 @@ class Objective(nn.Module):
     def parameters_by_name(self) -> Tensors:
         return {_public(path): parameter for path, parameter in self.named_parameters()}
 
-    def copies(self, tensors: Tensors) -> Tensors:
-        """Weights that the model may change in place, as batch normalisation does."""
+    def weights_among(self, tensors: Tensors) -> Tensors:
+        """Ready for the model, which may change them in place, as batch normalisation does."""
         return {name: _like(weight, tensors[name]) for name, weight in self.weights().items()}
 
     def loss_of(
@@ -61,7 +61,7 @@ class Objective(nn.Module):
     ) -> Tensor:
         """The loss on the batch in `tensors`. `weights` takes up the buffers that are replaced."""
         by_path = {path: weights[_public(path)] for path in _weights(self)}
-        batch = {name: tensors[name].clone() for name in self._inputs + self._targets}
+        batch = {name: tensors[name] for name in self._inputs + self._targets}
         loss = functional_call(self, by_path, (batch, mode))
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise L2NormError("the loss must be a tensor that holds one number")
@@ -69,8 +69,8 @@ class Objective(nn.Module):
         return loss
 
     def outputs_of(self, tensors: Tensors, mode: AbstractContextManager[object]) -> list[Tensor]:
-        weights = {name: tensors[name].clone() for name in self.model_weights()}
-        inputs = tuple(tensors[name].clone() for name in self._inputs)
+        weights = {name: tensors[name] for name in self.model_weights()}
+        inputs = tuple(tensors[name] for name in self._inputs)
         with mode:
             outputs = tree_leaves(functional_call(self.model, weights, inputs))
-        return [output.clone() for output in outputs if isinstance(output, Tensor)]
+        return [output for output in outputs if isinstance(output, Tensor)]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from l2norm.errors import L2NormError
 from l2norm.training import step_format
-from l2norm.training.step.tracing import Tensors
+from l2norm.training.step.signature import Tensors
 
 
 def _sgd(options: Mapping[str, Any], gradient: Tensor, slots: Tensors, count: Tensor) -> Tensor:

@@ -1,11 +1,12 @@
 """Puts our op in place of a model's normalisations while the model's own code runs.
 
-The model is traced twice. The first trace gives every tensor as an output, so that what the ONNX
-matcher finds in it can be tied to the model's calls of PyTorch. In the second, the last call of
-each site runs our op instead. Nothing reads the rest of the chain then, and autograd, custom
-functions and hooks included, differentiates the model as it always would.
+A model that normalises is traced twice. The first trace gives every tensor as an output, so that
+what the ONNX matcher finds in it can be tied to the model's calls of PyTorch. In the second, the
+last call of each chain runs our op instead. Nothing reads the rest of the chain then, and autograd,
+custom functions and hooks included, differentiates the model as it always would.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -56,6 +57,7 @@ _SPELLED_OUT: dict[Any, Callable[..., Any]] = {
     torch._weight_norm: _weight_norm,
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
 }
+_ROOTS = re.compile(r"sqrt|pow|dist|(?<!batch_)(?<!layer_)(?<!group_)(?<!instance_)norm|cosine")
 _GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
 _OURS = "_NormalizeBackward"
 _DETACHING = {Tensor.detach, torch.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
@@ -74,6 +76,19 @@ class Plan:
     targets: dict[int, int] = field(default_factory=dict)  # the operand that a call overwrites
     refusals: list[Refusal] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+
+class RootFinder(TorchFunctionMode):
+    """Watches a plain run. A model that takes no root needs no first trace."""
+
+    found = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        is_whole_power = "pow" in name and isinstance(args[-1], int) if args else False
+        if _ROOTS.search(name) and not is_whole_power:
+            self.found = True
+        return func(*args, **kwargs or {})
 
 
 class _NumberedCalls(TorchFunctionMode):
@@ -133,6 +148,8 @@ class Recorder(_NumberedCalls):
 
     def handle(self, func: Any, run: Callable[[], Any], operands: list[Tensor]) -> Any:
         self._functions.append(func)
+        if func is torch.nn.functional.batch_norm:
+            return operands[0].sin()  # It is slow to trace, and never part of a chain.
         copies = [self._copy(operand) for operand in operands]
         result = run()
         self._pass_on_changes()
@@ -160,7 +177,7 @@ class Recorder(_NumberedCalls):
 
     def plan(self, model: ir.Model) -> Plan:
         """Match in the export of a trace whose outputs are the loss, then `copies`."""
-        values = [_copied_value(output) for output in model.graph.outputs[1:]]
+        values = list(model.graph.outputs[1:])
         while len(model.graph.outputs) > 1:
             model.graph.outputs.pop()
         RemoveUnusedNodesPass()(model)
@@ -182,11 +199,6 @@ class Recorder(_NumberedCalls):
             except (StopIteration, LookupError):
                 plan.notes.append(f"{node.name!r} keeps PyTorch's chain of gradient nodes")
         return plan
-
-
-def _copied_value(output: ir.Value) -> ir.Value:
-    node = output.producer()
-    return (node.inputs[0] if node and node.op_type == "Identity" else None) or output
 
 
 def _and_products(value: ir.Value) -> Iterator[ir.Value]:

@@ -1,0 +1,189 @@
+"""`export_step`: trace the step and the model, translate them, and try the result."""
+
+import gc
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from l2norm.errors import L2NormError
+from l2norm.exporter.optimise import optimise
+from l2norm.exporter.state import preserved
+from l2norm.graph import Report, Site, fuse_model, our_nodes, save_model
+from l2norm.staging import staged
+from l2norm.training import step_format
+from l2norm.training.step import check, decompositions, progress, substitution, translation
+from l2norm.training.step.objective import Objective
+from l2norm.training.step.optimizers import Update
+from l2norm.training.step.signature import Signature, Tensors
+
+
+def export_step(
+    model: nn.Module,
+    args: Tensor | Sequence[Tensor],
+    directory: str | os.PathLike[str],
+    *,
+    loss: Callable[..., Tensor],
+    optimizer: torch.optim.Optimizer,
+    targets: Tensor | Sequence[Tensor] = (),
+    dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
+) -> Report:
+    """Write what `Trainer` needs to minimise `loss(model(*args), *targets)` with `optimizer`.
+
+    `args` and `targets` are an example batch, whose tensors are named input_0, ... and
+    target_0, ... By default the first axis, the batch size, may vary; `dynamic_axes` names those
+    that do instead, as in {"input_0": {0: "batch", 1: "length"}}. The model is traced in the mode
+    that it is in, and neither it nor the optimizer changes. The report lists the step's nodes.
+    """
+    inputs, labels = _named("input", args), _named("target", targets)
+    objective = Objective(model, loss, list(inputs), list(labels))
+    update = Update(optimizer, objective.parameters_by_name())
+    batch, weights = {**inputs, **labels}, objective.weights()
+    state = {name: _stored(name, t) for name, t in {**weights, **update.state}.items()}
+    axes = _batch_axes(batch) if dynamic_axes is None else dynamic_axes
+    for name, variable in axes.items():
+        if name not in batch or not set(variable) <= set(range(batch[name].dim())):
+            raise L2NormError(f"dynamic_axes has {name!r}: {variable}, which is not in the batch")
+
+    with staged(Path(directory)) as scratch, progress.stages() as begin, _no_garbage_collection():
+        signature = Signature({**batch, **state}, axes)
+        begin("Finding the normalisations")
+        check.refuse_hidden_state(objective, signature.examples, roots := substitution.RootFinder())
+        plan = _find_normalisations(objective, signature) if roots.found else substitution.Plan()
+        begin("Tracing the step")
+        graph, outputs = _trace_step(objective, update, signature, plan)
+        expected = check.expected(graph, signature.examples, outputs)
+        begin("Translating the step to ONNX")
+        step = _translated(graph, signature, list(signature.examples), outputs)
+        translation.tidy(step)
+        save_model(step, scratch / step_format.STEP_MODEL, external_data=False)
+        begin("Comparing the step with PyTorch")
+        check.check_step(scratch / step_format.STEP_MODEL, signature.examples, expected)
+        begin("Exporting the model for prediction")
+        eval_inputs = [*inputs, *objective.model_weights()]
+        _write_eval(objective, signature, eval_inputs, scratch / step_format.EVAL_MODEL)
+        arrays = {name: tensor.numpy() for name, tensor in state.items()}
+        step_format.write_state(arrays, scratch / step_format.INITIAL_STATE)
+    notes = [f"The model's code fixes the size {name!r}." for name in signature.fixed]
+    return Report(list(map(Site.of, our_nodes(step))), plan.refusals, plan.notes + notes)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """The graphs are millions of objects that stay alive, and each collection would visit all."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _named(stem: str, tensors: Tensor | Sequence[Tensor]) -> Tensors:
+    tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+    if not all(isinstance(tensor, Tensor) for tensor in tensors):
+        raise L2NormError(f"each {stem} must be a tensor")
+    return {f"{stem}_{index}": tensor for index, tensor in enumerate(tensors)}
+
+
+def _batch_axes(batch: Tensors) -> dict[str, dict[int, str]]:
+    sizes = {name: len(tensor) for name, tensor in batch.items() if tensor.dim()}
+    return {
+        name: {0: "batch"} for name, size in sizes.items() if size == next(iter(sizes.values()))
+    }
+
+
+def _stored(name: str, tensor: Tensor) -> Tensor:
+    is_narrow = tensor.is_floating_point() and tensor.itemsize < 4
+    if is_narrow or tensor.is_complex() or not tensor.is_cpu:
+        raise L2NormError(
+            f"{name!r} is {tensor.dtype} on {tensor.device}, and a step is exported in float32 or "
+            'float64 from the CPU: call model.to("cpu", torch.float32) first'
+        )
+    return tensor.detach().contiguous()
+
+
+def _find_normalisations(objective: Objective, signature: Signature) -> substitution.Plan:
+    recorder = substitution.Recorder()
+
+    def every_tensor(tensors: Tensors) -> list[Tensor]:
+        weights = objective.weights_among(tensors)
+        return [objective.loss_of(tensors, weights, recorder), *recorder.copies]
+
+    with preserved(objective):
+        graph = signature.trace(every_tensor, signature.examples, {})
+    try:
+        return recorder.plan(translation.translate(graph))
+    except translation.UntranslatableError:
+        # Exporting the step fails too and names the operator, unless it is one that we decompose.
+        return substitution.Plan(notes=["Only calls of normalize() got the gradient node."])
+
+
+def _trace_step(
+    objective: Objective, update: Update, signature: Signature, plan: substitution.Plan
+) -> tuple[GraphModule, list[str]]:
+    parameters = objective.parameters_by_name()
+    traced: Tensors = {}
+    outputs: Tensors = {}
+
+    def step(tensors: Tensors) -> list[Tensor]:
+        traced.update(tensors)
+        weights = objective.weights_among(tensors)
+        versions = {name: weight._version for name, weight in weights.items()}
+        loss = objective.loss_of(tensors, weights, substitution.Substituter(plan))
+        if not (update.members and loss.requires_grad):
+            raise L2NormError("the loss depends on none of the optimizer's parameters")
+        derivatives = torch.autograd.grad(
+            loss, [weights[name] for name in update.members], allow_unused=True
+        )
+        named = zip(update.members, derivatives, strict=True)
+        gradients = {name: gradient for name, gradient in named if gradient is not None}
+        changed = {
+            name: weight
+            for name, weight in weights.items()
+            if name not in parameters or weight._version != versions[name]
+        }
+        with torch.no_grad():
+            changed.update(update.apply({**tensors, **weights}, gradients))
+        outputs[step_format.LOSS] = loss.detach().reshape(())
+        for prefix, group in (step_format.NEXT, changed), (step_format.GRADIENT, gradients):
+            outputs.update((prefix + name, tensor) for name, tensor in group.items())
+        return list(outputs.values())
+
+    with preserved(objective):
+        graph = signature.trace(
+            step, signature.examples, decompositions.table(lambda: traced[step_format.STEPS])
+        )
+    check.refuse_baked_weights(graph, parameters)
+    return graph, list(outputs)
+
+
+def _write_eval(objective: Objective, signature: Signature, inputs: list[str], path: Path) -> None:
+    def predict(tensors: Tensors) -> list[Tensor]:
+        return objective.outputs_of(tensors, substitution.Substituter(substitution.Plan()))
+
+    with preserved(objective):
+        objective.eval()
+        graph = signature.trace(predict, inputs, decompositions.FORWARD)
+    check.refuse_baked_weights(graph, objective.parameters_by_name())
+    (outputs,) = graph.graph.output_node().args
+    model = _translated(
+        graph, signature, inputs, [f"output_{index}" for index in range(len(outputs))]
+    )
+    optimise(model)
+    save_model(model, path, external_data=False)
+
+
+def _translated(
+    graph: GraphModule, signature: Signature, inputs: list[str], outputs: list[str]
+) -> ir.Model:
+    model = translation.translate(graph)
+    translation.name(model, inputs, outputs, signature.symbols)
+    fuse_model(model)
+    return model
