@@ -1,8 +1,11 @@
 /* The CPU kernels' C ABI (libl2norm).
  *
- * Tensors are contiguous and element-aligned, and outputs do not overlap inputs. Every function
- * may be called from any thread. Those that can fail return NULL on success, or a static string
- * that names the cause. */
+ * Tensors are contiguous, and may start at any byte address. An output may overlap any input, but
+ * not another output. Lying exactly over an input costs nothing; where y or dx overlaps an input in
+ * another way, that input is copied first.
+ *
+ * Every function may be called from any thread. Those that can fail return NULL on success, or a
+ * static string that names the cause. */
 #ifndef L2NORM_H_
 #define L2NORM_H_
 

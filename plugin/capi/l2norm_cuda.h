@@ -1,6 +1,8 @@
 /* The CUDA kernels' C ABI (libl2norm_cuda).
  *
- * Tensors are contiguous, element-aligned and in device memory, and outputs do not overlap inputs.
+ * Tensors are contiguous, element-aligned and in device memory. y or dx may lie exactly over an
+ * input of its own size; any other overlap with an input is refused. dscale may overlap any input.
+ *
  * `stream` is a cudaStream_t of the current device. A call only enqueues kernels on it: it neither
  * allocates nor synchronises, so a CUDA graph can capture it. Functions that can fail return NULL
  * on success, or a static string that names the cause.

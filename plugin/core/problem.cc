@@ -29,16 +29,9 @@ const char* CheckEpsilons(const Epsilons<double>& epsilons) {
 }
 
 const char* CheckCall(const l2norm_problem* problem, std::initializer_list<const void*> tensors,
-                      const void* scale, const void* dscale) {
+                      const void* scale) {
   if (problem == nullptr) return "the problem is null";
   if (const char* error = CheckProblem(*problem)) return error;
-  const auto misaligned = [mask = ElementSize(problem->type) - 1](const void* pointer) {
-    return (reinterpret_cast<uintptr_t>(pointer) & mask) != 0;
-  };
-  if (std::any_of(tensors.begin(), tensors.end(), misaligned) || misaligned(scale) ||
-      misaligned(dscale)) {
-    return "a pointer is not aligned to its element type";
-  }
   if (ElementCount(*problem) == 0) return nullptr;
   if (std::find(tensors.begin(), tensors.end(), nullptr) != tensors.end()) {
     return "a tensor's pointer is null";
@@ -107,12 +100,25 @@ const char* CheckProblem(const l2norm_problem& problem) {
 
 const char* CheckForward(const l2norm_problem* problem, const void* x, const void* scale,
                          const void* y) {
-  return CheckCall(problem, {x, y}, scale, nullptr);
+  return CheckCall(problem, {x, y}, scale);
 }
 
 const char* CheckBackward(const l2norm_problem* problem, const void* dy, const void* x,
-                          const void* scale, const void* dx, const void* dscale) {
-  return CheckCall(problem, {dy, x, dx}, scale, dscale);
+                          const void* scale, const void* dx) {
+  return CheckCall(problem, {dy, x, dx}, scale);
+}
+
+bool Overlap(const void* first, size_t first_bytes, const void* second, size_t second_bytes) {
+  const auto one = reinterpret_cast<uintptr_t>(first);
+  const auto other = reinterpret_cast<uintptr_t>(second);
+  return first != nullptr && one < other + second_bytes && other < one + first_bytes;
+}
+
+bool Clobbers(const l2norm_problem& problem, const void* out, const void* input, int64_t count) {
+  const size_t size = ElementSize(problem.type);
+  const int64_t out_count = ElementCount(problem);
+  return (out != input || count != out_count) &&
+         Overlap(input, count * size, out, out_count * size);
 }
 
 size_t ElementSize(int32_t type) {

@@ -30,11 +30,18 @@ const char* DescribeProblem(const Attributes& attributes, int32_t type, const in
 
 const char* CheckProblem(const l2norm_problem& problem);
 
-// CheckProblem, and that each pointer the problem needs is set and element-aligned.
+// CheckProblem, and that each pointer the problem needs is set.
 const char* CheckForward(const l2norm_problem* problem, const void* x, const void* scale,
                          const void* y);
 const char* CheckBackward(const l2norm_problem* problem, const void* dy, const void* x,
-                          const void* scale, const void* dx, const void* dscale);
+                          const void* scale, const void* dx);
+
+// Whether two buffers share a byte. A null `first` shares none.
+bool Overlap(const void* first, size_t first_bytes, const void* second, size_t second_bytes);
+
+// Whether writing y or dx could destroy one of an input's `count` elements before it is read.
+// An output that lies exactly over the input cannot: the kernels write each element last.
+bool Clobbers(const l2norm_problem& problem, const void* out, const void* input, int64_t count);
 
 // 0 for a type that the operator does not have.
 size_t ElementSize(int32_t type);

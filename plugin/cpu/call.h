@@ -4,6 +4,8 @@
 
 #include <hwy/base.h>
 
+#include <cstring>
+
 #include "core/l2norm_problem.h"
 #include "core/l2norm_thread_pool.h"
 
@@ -17,6 +19,26 @@ struct Call {
   void* out;  // y or dx
   void* dscale;
   const l2norm_thread_pool* pool;
+};
+
+// An element at any byte address: ONNX Runtime hands over external data as it lies in its file.
+template <class T>
+class Unaligned {
+ public:
+  template <class Real>
+  HWY_INLINE Real As() const {
+    T value;
+    std::memcpy(static_cast<void*>(&value), bytes_, sizeof(T));
+    return hwy::ConvertScalarTo<Real>(value);
+  }
+
+  HWY_INLINE void Set(double value) {
+    const T rounded = hwy::ConvertScalarTo<T>(value);
+    std::memcpy(bytes_, &rounded, sizeof(T));
+  }
+
+ private:
+  unsigned char bytes_[sizeof(T)];
 };
 
 // Calls visit(T{}) for the element type T.

@@ -39,10 +39,10 @@ void Compute(const Call& call, int64_t offset, ScaleTotals totals) {
   const int64_t stride = call.problem.inner;
   const int64_t scale_stride = call.problem.scale_count > 1 ? 1 : 0;
   const auto read = [](const void* tensor, int64_t index) {
-    return hwy::ConvertScalarTo<double>(static_cast<const T*>(tensor)[index]);
+    return static_cast<const Unaligned<T>*>(tensor)[index].template As<double>();
   };
   const auto write = [&](int64_t i, double value) {
-    static_cast<T*>(call.out)[offset + i * stride] = hwy::ConvertScalarTo<T>(value);
+    static_cast<Unaligned<T>*>(call.out)[offset + i * stride].Set(value);
   };
   const auto x = [&](int64_t i) { return read(call.x, offset + i * stride); };
   const auto scale = [&](int64_t i) {
@@ -75,9 +75,10 @@ void Compute(const Call& call, int64_t offset, ScaleTotals totals) {
   const double projection =
       formula.Projection(Sum([&](int64_t i) { return upstream(i) * level_x(i); }, length));
   for (int64_t i = 0; i < length; ++i) {
-    const double level_dx = (upstream(i) - level_x(i) * projection) * inverse;
-    write(i, std::ldexp(level_dx, x_exponent - dy_exponent - scale_exponent));
     if (totals.sum != nullptr) totals.Add(i * scale_stride, dy(i) * (level_x(i) * inverse));
+    const double level_dx = (upstream(i) - level_x(i) * projection) * inverse;
+    // Last, because dx may lie over dy or x.
+    write(i, std::ldexp(level_dx, x_exponent - dy_exponent - scale_exponent));
   }
 }
 

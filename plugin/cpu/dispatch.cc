@@ -4,6 +4,7 @@
 #include <cstring>
 #include <iterator>
 #include <new>
+#include <vector>
 
 #include "core/problem.h"
 #include "cpu/call.h"
@@ -44,7 +45,16 @@ const Kernel* Widest() noexcept {
 
 std::atomic<const Kernel*> chosen{Widest()};
 
-const char* Run(const Call& call) noexcept {
+// Points `input` at a copy if the output would destroy it.
+std::vector<char> Protect(const Call& call, const void*& input, int64_t count) {
+  if (!Clobbers(call.problem, call.out, input, count)) return {};
+  const auto* bytes = static_cast<const char*>(input);
+  std::vector<char> copy(bytes, bytes + count * ElementSize(call.problem.type));
+  input = copy.data();
+  return copy;
+}
+
+const char* Run(Call call) noexcept {
   if (ElementCount(call.problem) == 0) {
     if (call.dscale != nullptr) {
       std::memset(call.dscale, 0, call.problem.scale_count * ElementSize(call.problem.type));
@@ -52,6 +62,9 @@ const char* Run(const Call& call) noexcept {
     return nullptr;
   }
   try {
+    const int64_t count = ElementCount(call.problem);
+    const std::vector<char> copies[] = {Protect(call, call.dy, count), Protect(call, call.x, count),
+                                        Protect(call, call.scale, call.problem.scale_count)};
     const DefaultFloatMode mode;
     chosen.load(std::memory_order_relaxed)->run(call);
     return nullptr;
@@ -73,7 +86,7 @@ const char* Forward(const l2norm_problem* problem, const void* x, const void* sc
 const char* Backward(const l2norm_problem* problem, const void* dy, const void* x,
                      const void* scale, void* dx, void* dscale,
                      const l2norm_thread_pool* pool) noexcept {
-  if (const char* error = CheckBackward(problem, dy, x, scale, dx, dscale)) return error;
+  if (const char* error = CheckBackward(problem, dy, x, scale, dx)) return error;
   return Run({*problem, dy, x, scale, dx, problem->scale_count > 0 ? dscale : nullptr, pool});
 }
 

@@ -46,9 +46,8 @@ void ScaleGradient::Store() {
     for (int64_t index = 0; index < count; ++index) totals.Add(index, sum[index]);
   }
   WithElementType(call_.problem.type, [&](auto element) {
-    using T = decltype(element);
-    std::transform(totals.sum, totals.sum + count, static_cast<T*>(call_.dscale),
-                   [](double sum) { return hwy::ConvertScalarTo<T>(sum); });
+    auto* dscale = static_cast<Unaligned<decltype(element)>*>(call_.dscale);
+    for (int64_t index = 0; index < count; ++index) dscale[index].Set(totals.sum[index]);
   });
 }
 

@@ -83,6 +83,7 @@ __device__ __noinline__ void CarefulRow(const Batch<T>& batch, int64_t row) {
   if (kBackward && batch.unit_factors != nullptr && Lane() == 0) {
     batch.unit_factors[row] = ToUnitFactors<T>(inverse, level);
   }
+  if (kBackward && batch.out == nullptr) return;
 
 #pragma unroll 1
   for (int64_t i = Lane(); i < problem.length; i += kWarp) {

@@ -94,6 +94,7 @@ class Fragment {
 
   // Writes what Apply left, but for the rows that need care.
   __device__ __forceinline__ void Write() const {
+    if (kBackward && batch_.out == nullptr) return;
     T* target = batch_.out + offset_;
     if (vectors_ && skipped_ == 0) {
 #pragma unroll

@@ -103,10 +103,15 @@ class Job {
                    dscale == nullptr ? nullptr : At<UnitFactors<T>>(workspace, unit_factors_)};
     for (; batch.first_row < rows_; batch.first_row += batch_rows_) {
       batch.rows = std::min(batch_rows_, rows_ - batch.first_row);
-      LaunchTiles(batch, workspace, stream);
+      // dscale needs dy and x. If dx lies over either, a first pass finds only the rows' factors.
+      const bool writes_last = dscale != nullptr && (out == dy || out == x);
+      Batch<T> first_pass = batch;
+      if (writes_last) first_pass.out = nullptr;
+      LaunchTiles(first_pass, workspace, stream);
       if (dscale == nullptr) continue;
       const ScaleCall<T> call{batch, slots_, slices_, At<ScaleSum<T>>(workspace, scale_sums_)};
       stream.LaunchThreads(ScaleTermsKernel<T>, call, slots_ * slices_);
+      if (writes_last) LaunchTiles(batch, workspace, stream);
     }
     if (dscale != nullptr) LaunchFolds(static_cast<T*>(dscale), workspace, stream);
     return stream.error();
@@ -246,10 +251,20 @@ template <bool kBackward>
 const char* Enqueue(const l2norm_problem& problem, const void* dy, const void* x, const void* scale,
                     void* out, void* dscale, void* workspace, void* stream) {
   if (problem.scale_count == 0) dscale = nullptr;
-  if (ElementCount(problem) == 0) {
+  for (const void* tensor : std::initializer_list<const void*>{dy, x, scale, out, dscale}) {
+    if (reinterpret_cast<uintptr_t>(tensor) % ElementSize(problem.type) != 0) {
+      return "a pointer is not aligned to its element type";
+    }
+  }
+  const int64_t count = ElementCount(problem);
+  if (count == 0) {
     if (dscale == nullptr) return nullptr;
     return Describe(cudaMemsetAsync(dscale, 0, problem.scale_count * ElementSize(problem.type),
                                     static_cast<cudaStream_t>(stream)));
+  }
+  if (Clobbers(problem, out, dy, count) || Clobbers(problem, out, x, count) ||
+      Clobbers(problem, out, scale, problem.scale_count)) {
+    return "the output overlaps an input without lying exactly over it";
   }
   return WithJob<kBackward>(problem, dscale != nullptr, [&](const auto& job) {
     return job.Run(dy, x, scale, out, dscale, workspace, Stream(stream));
@@ -280,7 +295,7 @@ const char* l2norm_cuda_forward(const l2norm_problem* problem, const void* x, co
 const char* l2norm_cuda_backward(const l2norm_problem* problem, const void* dy, const void* x,
                                  const void* scale, void* dx, void* dscale, void* workspace,
                                  void* stream) {
-  if (const char* error = l2norm::CheckBackward(problem, dy, x, scale, dx, dscale)) return error;
+  if (const char* error = l2norm::CheckBackward(problem, dy, x, scale, dx)) return error;
   return l2norm::cuda::Enqueue<true>(*problem, dy, x, scale, dx, dscale, workspace, stream);
 }
 

@@ -32,9 +32,10 @@ class alignas(kPackBytes) Pack {
  public:
   static constexpr int kSize = kPackBytes / sizeof(T);
 
-  // The intrinsics keep the compiler from splitting a 128-bit access.
+  // The intrinsics keep the compiler from splitting a 128-bit access. __ldg would not do: it is
+  // for memory that no thread writes, and the output may lie over an input.
   __device__ __forceinline__ static Pack Load(const T* source) {
-    return BitCast<Pack>(__ldg(reinterpret_cast<const uint4*>(source)));
+    return BitCast<Pack>(__ldca(reinterpret_cast<const uint4*>(source)));
   }
   __device__ __forceinline__ void Store(T* target) const {
     __stwb(reinterpret_cast<uint4*>(target), BitCast<uint4>(*this));

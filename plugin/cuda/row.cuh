@@ -25,7 +25,7 @@ struct Batch {
   const T* dy;  // null in a forward call
   const T* x;
   const T* scale;
-  T* out;  // y or dx
+  T* out;  // y or dx; null in a pass that only finds unit_factors
   int64_t first_row;
   int64_t rows;
   UnitFactors<T>* unit_factors;  // one for each row, written only for the sake of dscale

@@ -1,6 +1,9 @@
 #include "onnxruntime/registration.h"
 
-#include <deque>
+#include <cstdio>
+#include <mutex>
+#include <string>
+#include <vector>
 
 #include "onnxruntime/kernel.h"
 #include "onnxruntime/status.h"
@@ -54,30 +57,78 @@ class CustomOp : public OrtCustomOp {
   const Device& device_;
 };
 
-// Sessions point into the domain, so it lives as long as the library.
-class Domain {
+// What a library has added to one set of session options.
+struct Registration {
+  void* options = nullptr;
+  void* domain = nullptr;
+  size_t device_count = 0;
+};
+
+// ONNX Runtime refuses options that hold a domain twice, and cannot tell us which they hold. So
+// each registration leaves a configuration entry, which every copy of our libraries can read.
+// Entries are numbered because overwriting one logs a warning.
+class Journal {
  public:
-  Domain(const OrtApi& api, std::initializer_list<const Device*> devices)
-      : domain_(nullptr, api.ReleaseCustomOpDomain) {
-    OrtCustomOpDomain* domain = nullptr;
-    Check(api, api.CreateCustomOpDomain(kDomain, &domain));
-    domain_.reset(domain);
-    for (const Device* device : devices) {
-      for (const Operator& op : kOperators) {
-        for (const int32_t type :
-             {L2NORM_FLOAT32, L2NORM_FLOAT64, L2NORM_FLOAT16, L2NORM_BFLOAT16}) {
-          Check(api, api.CustomOpDomain_Add(domain, &ops_.emplace_back(op, type, *device)));
-        }
-      }
+  Journal(const OrtApi& api, OrtSessionOptions* options) : api_(api), options_(options) {
+    for (;; ++count_) {
+      int present = 0;
+      Check(api, api.HasSessionConfigEntry(options, Key(count_).c_str(), &present));
+      if (present == 0) break;
     }
   }
 
-  OrtCustomOpDomain* get() const { return domain_.get(); }
+  // A copy of the options keeps the entries but loses the domain. Its address tells it apart.
+  Registration Read() const {
+    if (count_ == 0) return {};
+    char text[64];
+    size_t size = sizeof text;
+    Check(api_, api_.GetSessionConfigEntry(options_, Key(count_ - 1).c_str(), text, &size));
+    Registration last;
+    const int fields = std::sscanf(text, "%p %p %zu", &last.options, &last.domain,  // NOLINT
+                                   &last.device_count);
+    return fields == 3 && last.options == options_ ? last : Registration{};
+  }
+
+  void Write(void* domain, size_t device_count) const {
+    char text[64];
+    std::snprintf(text, sizeof text, "%p %p %zu", static_cast<void*>(options_), domain,
+                  device_count);
+    Check(api_, api_.AddSessionConfigEntry(options_, Key(count_).c_str(), text));
+  }
 
  private:
-  std::deque<CustomOp> ops_;
-  Owned<OrtCustomOpDomain> domain_;
+  static std::string Key(int index) { return "ai.l2norm.registration." + std::to_string(index); }
+
+  const OrtApi& api_;
+  OrtSessionOptions* options_;
+  int count_ = 0;
 };
+
+// Options only point to their domain, so it lives as long as the library. Each has its own, to
+// which the CUDA library may add later.
+OrtCustomOpDomain* AddDomain(const OrtApi& api, OrtSessionOptions* options) {
+  static std::mutex mutex;
+  static std::vector<Owned<OrtCustomOpDomain>> domains;
+  const std::lock_guard lock(mutex);
+  OrtCustomOpDomain* domain = nullptr;
+  Check(api, api.CreateCustomOpDomain(kDomain, &domain));
+  domains.emplace_back(domain, api.ReleaseCustomOpDomain);
+  Check(api, api.AddCustomOpDomain(options, domain));
+  return domain;
+}
+
+std::vector<std::vector<CustomOp>> OpsByDevice(std::initializer_list<const Device*> devices) {
+  std::vector<std::vector<CustomOp>> ops;
+  for (const Device* device : devices) {
+    ops.emplace_back();
+    for (const Operator& op : kOperators) {
+      for (const int32_t type : {L2NORM_FLOAT32, L2NORM_FLOAT64, L2NORM_FLOAT16, L2NORM_BFLOAT16}) {
+        ops.back().emplace_back(op, type, *device);
+      }
+    }
+  }
+  return ops;
+}
 
 }  // namespace
 
@@ -88,8 +139,16 @@ OrtStatus* Register(OrtSessionOptions* options, const OrtApiBase* api_base,
     return api_base->GetApi(1)->CreateStatus(ORT_FAIL, "l2norm needs ONNX Runtime 1.19.2 or later");
   }
   return Guarded(*api, [&] {
-    static const Domain domain(*api, devices);
-    Check(*api, api->AddCustomOpDomain(options, domain.get()));
+    static const auto ops = OpsByDevice(devices);
+    const Journal journal(*api, options);
+    const Registration earlier = journal.Read();
+    if (earlier.device_count >= ops.size()) return;
+    auto* domain = earlier.domain == nullptr ? AddDomain(*api, options)
+                                             : static_cast<OrtCustomOpDomain*>(earlier.domain);
+    for (size_t device = earlier.device_count; device < ops.size(); ++device) {
+      for (const CustomOp& op : ops[device]) Check(*api, api->CustomOpDomain_Add(domain, &op));
+    }
+    journal.Write(domain, ops.size());
   });
 }
 

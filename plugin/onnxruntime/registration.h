@@ -7,8 +7,8 @@
 
 namespace l2norm::ort {
 
-// The body of a library's RegisterCustomOps: adds every operator and type for each device.
-// A library passes the same devices on every call.
+// The body of a library's RegisterCustomOps: adds every operator and type for each device that the
+// options do not hold yet. A library passes the same devices on every call, the CPU first.
 OrtStatus* Register(OrtSessionOptions* options, const OrtApiBase* api_base,
                     std::initializer_list<const Device*> devices) noexcept;
 

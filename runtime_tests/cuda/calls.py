@@ -1,5 +1,7 @@
 """One call of the CUDA C ABI on NumPy arrays, in host memory or on a GPU."""
 
+import itertools
+
 import numpy as np
 
 from l2norm import native
@@ -63,18 +65,22 @@ class GpuMemory(HostMemory):
         return buffer.data_ptr()
 
 
-def call(library, memory, case, dy, x, scale):
-    """y if dy is None, else dx and dscale."""
+def call(library, memory, case, dy, x, scale, overlay=()):
+    """y if dy is None, else dx and dscale. `overlay` names the input that each lies over."""
     problem = problem_of(case)
     if dy is None:
         function, size = library.l2norm_cuda_forward, library.l2norm_cuda_forward_workspace(problem)
-        inputs, results = [x, scale], [x]
+        inputs, results = {"x": x, "scale": scale}, [x]
     else:
         function = library.l2norm_cuda_backward
         size = library.l2norm_cuda_backward_workspace(problem, scale is not None)
-        inputs, results = [dy, x, scale], [x, scale]
-    outputs = [memory.put(poisoned_like(result)) for result in results]
-    buffers = [*map(memory.put, inputs), *outputs, memory.workspace(size)]
+        inputs, results = {"dy": dy, "x": x, "scale": scale}, [x, scale]
+    inputs = {name: memory.put(array) for name, array in inputs.items()}
+    outputs = [
+        inputs[name] if name else memory.put(poisoned_like(result))
+        for result, name in itertools.zip_longest(results, overlay)
+    ]
+    buffers = [*inputs.values(), *outputs, memory.workspace(size)]
     native.check(function(problem, *memory.addresses(*buffers), memory.stream))
     arrays = list(map(memory.get, outputs, results))
     return arrays[0] if dy is None else arrays

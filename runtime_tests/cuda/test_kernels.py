@@ -13,6 +13,7 @@ import pytest
 from l2norm import L2NormError, native, reference, spec
 from runtime_tests.cuda import calls, emulation
 from runtime_tests.cuda.shapes import table_cases
+from runtime_tests.native import hosts
 from runtime_tests.parity import values
 from runtime_tests.parity.backends.c_abi import problem_of
 from runtime_tests.parity.cases import EPSILON_FORMS, SCALES, Case
@@ -72,6 +73,33 @@ def test_bits_depend_on_neither_alignment_nor_thread_order(kernels, type_name, s
         both_directions(kernels, case, *operands),
         both_directions(type(kernels)(shift=1), case, *operands),
     )
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("shape", [*LAYOUTS, (3, 12_000, 1), (1, 100, 1)], ids=str)
+def test_outputs_over_inputs(kernels, shape, direction):
+    for type_name, scale, shift in [("float32", "each", 0), ("bfloat16", None, 1)]:
+        case, backend = Case(type_name, shape, (1,), "min_norm", scale), type(kernels)(shift)
+        dy, x, weights = hosts.with_careful_rows(case)
+        operands = case, (dy if direction == "gradient" else None), x, weights
+        results = [backend.call(*operands, over) for over in [(), *hosts.overlays(case, direction)]]
+        flat = [[out] if direction == "forward" else out[: 1 + bool(scale)] for out in results]
+        for in_place in flat[1:]:
+            assert_same_bits(in_place, flat[0])
+
+
+def _forward_at(x_offset, y_offset):
+    start = (memory := np.ones(64, np.float32)).ctypes.data
+    problem = native.describe("float32", memory[:8].shape, spec.Attributes())
+    pointers = start + x_offset, None, start + y_offset, None, None
+    native.check(emulation.library().l2norm_cuda_forward(problem, *pointers))
+
+
+def test_a_partial_overlap_and_an_odd_address_are_refused():
+    emulation.run(_forward_at, 0, 32)
+    for offsets, cause in {(0, 28): "overlaps", (28, 0): "overlaps", (1, 64): "aligned"}.items():
+        with pytest.raises(L2NormError, match=cause):
+            emulation.run(_forward_at, *offsets)
 
 
 @pytest.mark.parametrize("shape", LAYOUTS, ids=str)

@@ -86,3 +86,16 @@ def test_the_cuda_library_also_serves_the_cpu_provider():
     options = onnxruntime.SessionOptions()
     options.register_custom_ops_library(ort.library_path(cuda=True))
     assert_runs_the_kernel(onnxruntime.InferenceSession(MODEL.SerializeToString(), options, [CPU]))
+
+
+@pytest.mark.skipif(not native.find_library(CUDA_LIBRARY), reason="built without nvcc")
+@pytest.mark.every_onnxruntime
+@pytest.mark.parametrize("order", [(False, True, False, True), (True, False)])
+def test_the_cpu_and_cuda_libraries_may_both_be_registered(order):
+    options = onnxruntime.SessionOptions()
+    for is_cuda in order:
+        options.register_custom_ops_library(ort.library_path(cuda=is_cuda))
+    assert_runs_the_kernel(onnxruntime.InferenceSession(MODEL.SerializeToString(), options, [CPU]))
+    # The last registration that added anything ends with the number of devices that have kernels.
+    last = options.get_session_config_entry(f"ai.l2norm.registration.{int(not order[0])}")
+    assert last.endswith(" 2")

@@ -1,12 +1,14 @@
 """Thread pools and buffers as a host might supply them to the C ABI."""
 
 import ctypes
+import math
 import mmap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from l2norm.native import cpu
+from runtime_tests.parity import values
 
 TASK = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 PARALLEL_FOR = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, TASK, ctypes.c_void_p)
@@ -38,9 +40,9 @@ def thread_pool(threads, initializer=None):
 
 
 def placed(array, offset):
-    """A copy that starts `offset` elements past a cache line."""
-    raw = np.empty(array.nbytes + 128 + offset * array.itemsize, np.uint8)
-    start = -raw.ctypes.data % 64 + offset * array.itemsize
+    """A copy that starts `offset` bytes past a cache line."""
+    raw = np.empty(array.nbytes + 128 + offset, np.uint8)
+    start = -raw.ctypes.data % 64 + offset
     copy = raw[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
@@ -57,6 +59,27 @@ def guarded(array, at_end):
     copy = raw[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
+
+
+def overlays(case, direction):
+    """Each way to bind the outputs over inputs of their size. None is a buffer of its own."""
+    one_row = case.scale and case.scale_shape[0] == math.prod(case.shape)
+    tensors = ["x"] if direction == "forward" else ["x", "dy"]
+    first = [*tensors, *(["scale"] if one_row else [])]
+    if direction == "forward" or not case.scale:
+        return [(name,) for name in first]
+    second = ["scale", *(tensors if one_row else [])]
+    return [(dx, ds) for dx in [None, *first] for ds in [None, *second] if dx != ds]
+
+
+def with_careful_rows(case):
+    """dy, x and the scale. Some rows are too small or too large for the fast path."""
+    dy, x, scale = values.make(case)
+    extreme = values.make(case, "any magnitude")[1]
+    outer, _, inner = case.extents
+    chosen = case.generator("careful").random((outer, 1, inner)) < 0.3
+    x = np.where(chosen, extreme.reshape(case.extents), x.reshape(case.extents))
+    return dy, x.reshape(case.shape), scale
 
 
 def outputs(backend, case, direction, dy, x, scale):

@@ -62,7 +62,7 @@ def test_streamed_outputs_equal_those_of_small_calls(type_name, direction):
         for name in cpu.instruction_sets():
             small = hosts.outputs(CAbi(name), piece, direction, dy, x, scale)[0]
             expected = np.resize(np.frombuffer(small, np.uint8), large[0].nbytes)
-            for offset in (0, 3):
+            for offset in (0, 1, 3 * case.dtype.itemsize):
                 out = hosts.placed(large[0], offset)
                 backend = CAbi(name, allocate=lambda _, out=out: out)
                 if direction == "forward":
@@ -157,6 +157,5 @@ def test_bad_pointers_and_instruction_sets_are_refused():
     problem = native.describe("float32", (4,), spec.Attributes())
     assert b"null" in forward(None, x, None, x, None)
     assert b"null" in forward(problem, None, None, x, None)
-    assert b"aligned" in forward(problem, x + 1, None, x, None)
     with pytest.raises(L2NormError, match="cannot run"):
         cpu.use_instruction_set("mmx")

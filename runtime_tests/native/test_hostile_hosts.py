@@ -1,6 +1,7 @@
 """The kernels inside someone else's process: odd buffers, odd modes, and sizes past 32 bits."""
 
 import functools
+import itertools
 import sys
 
 import numpy as np
@@ -20,6 +21,7 @@ PLACEMENTS = [
     functools.partial(hosts.guarded, at_end=True),
     functools.partial(hosts.guarded, at_end=False),
     functools.partial(hosts.placed, offset=1),
+    functools.partial(hosts.placed, offset=8),
 ]
 
 
@@ -31,6 +33,58 @@ def test_guard_pages_and_unaligned_buffers(instruction_set, type_name, direction
             moved = (None if tensor is None else place(tensor) for tensor in tensors)
             backend = CAbi(instruction_set, allocate=place)
             assert hosts.outputs(backend, case, direction, *moved) == expected, case
+
+
+def call(backend, case, direction, inputs, outputs):
+    """`inputs` maps dy, x and scale to arrays."""
+    if direction == "forward":
+        function, tensors = cpu.library().l2norm_cpu_forward, [inputs["x"], inputs["scale"]]
+    else:
+        function, tensors = cpu.library().l2norm_cpu_backward, list(inputs.values())
+        outputs = [*outputs, None][:2]
+    backend.call(function, case, *tensors, *outputs)
+
+
+def assert_overlays_change_no_bit(backend, case, direction, tensors):
+    expected = hosts.outputs(backend, case, direction, *tensors)
+    for offset, overlay in enumerate(hosts.overlays(case, direction)):
+        copies = (None if tensor is None else hosts.placed(tensor, offset) for tensor in tensors)
+        inputs = dict(zip(("dy", "x", "scale"), copies, strict=True))
+        outputs = [
+            inputs[name] if name else hosts.placed(like, offset)
+            for name, like in zip(overlay, tensors[1:], strict=False)
+        ]
+        call(backend, case, direction, inputs, outputs)
+        assert [out.tobytes() for out in outputs] == expected, (case, overlay)
+
+
+def test_outputs_over_inputs(instruction_set, type_name, direction):
+    backend = CAbi(instruction_set, hosts.thread_pool(2))
+    for case in shapes.every_tail(type_name)[::7] + shapes.threaded(type_name)[::2]:
+        assert_overlays_change_no_bit(backend, case, direction, hosts.with_careful_rows(case))
+    for length, kind in itertools.product([1, 37, 70_001], ["ordinary", "huge"]):
+        row = Case(type_name, (length,), scale="each")
+        assert_overlays_change_no_bit(backend, row, direction, values.make(row, kind))
+
+
+@pytest.mark.parametrize("case", shapes.streamed("float32")[1::3], ids=str)
+def test_careful_rows_in_an_output_large_enough_to_stream(case):
+    tensors = hosts.with_careful_rows(case)
+    assert_overlays_change_no_bit(CAbi(WIDEST), case, "forward", tensors)
+
+
+@pytest.mark.parametrize("name", ["dy", "x", "scale"])
+@pytest.mark.parametrize("shift", [-30, 0, 1, 100])
+def test_an_output_that_partly_overlaps_an_input(direction, name, shift):
+    case = Case("float32", (300, 50), scale="each")
+    inputs = dict(zip(("dy", "x", "scale"), values.make(case), strict=True))
+    [expected, *_] = hosts.outputs(CAbi(WIDEST), case, direction, *inputs.values())
+    memory = np.zeros(len(expected) + 200, np.uint8)
+    moved = np.ndarray(inputs[name].shape, case.dtype, memory, 50)
+    moved[...] = inputs[name]
+    out = np.ndarray(case.shape, case.dtype, memory, 50 + shift)
+    call(CAbi(WIDEST), case, direction, inputs | {name: moved}, [out])
+    assert out.tobytes() == expected
 
 
 def test_flush_to_zero_changes_nothing_and_is_kept(type_name, direction):
@@ -67,6 +121,8 @@ for shape in [(1, 1 << 25), (1 << 23, 4), (1, 2, 1 << 24), (1, 1 << 20, 32)]:
     case = Case("float32", shape, (1,), scale="one")
     backend.forward(case)(x, dy[:1])
     backend.gradient(case)(dy, x, dy[:1])
+    backend.forward(case)(out, dy[:1])
+    backend.gradient(case)(dy, out, dy[:1])
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 """
 

@@ -2,16 +2,20 @@
 
 import os
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 import l2norm
 from l2norm import native, reference, spec
 from runtime_tests import builds
+from runtime_tests.native import hosts
+from runtime_tests.parity.cases import Case
 
 pytestmark = pytest.mark.every_onnxruntime
 
@@ -112,6 +116,78 @@ def test_the_scale_gradient_may_be_left_out(outputs):
     feeds = {"dY": X[::-1].copy(), "X": X, "S": X[0, 0]}
     [dx] = session_of(bare_model(spec.SCALED_GRADIENT, outputs)).run(None, feeds)
     assert reference.gradient_error(dx, feeds["dY"], X, spec.Attributes(), feeds["S"]) <= 1
+
+
+def run_bound(session, inputs, outputs):
+    binding = session.io_binding()
+    for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+        for name, array in tensors.items():
+            bind(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
+    session.run_with_iobinding(binding)
+
+
+@pytest.mark.parametrize("value", [1e-10, 1, 1e9])
+def test_the_output_may_be_bound_to_the_input(value):
+    x = np.full((3, 4), value, np.float32)
+    run_bound(session_of(bare_model()), {"X": x}, {"Y": x})
+    np.testing.assert_allclose(x, 0.5, rtol=3e-7)
+
+
+@pytest.mark.parametrize(
+    "op", [spec.FORWARD, spec.SCALED_FORWARD, spec.GRADIENT, spec.SCALED_GRADIENT]
+)
+@pytest.mark.parametrize("shape", [(700, 301), (3, 40, 1100)], ids=str)
+def test_every_output_may_lie_over_an_input_at_an_odd_address(op, shape):
+    session = session_of(bare_model(op, axes=[1]), threads=2)
+    names, results = (
+        [each.name for each in side] for side in (session.get_inputs(), session.get_outputs())
+    )
+    case = Case("float32", shape, (1,), scale="each" if "S" in names else None)
+    tensors = dict(zip(("dY", "X", "S"), hosts.with_careful_rows(case), strict=True))
+    expected = session.run(None, {name: tensors[name] for name in names})
+    for under in {"dY", "X"}.intersection(names):
+        inputs = {name: hosts.placed(tensors[name], 1) for name in names}
+        outputs = dict(zip(results, [inputs[under], inputs.get("S")], strict=False))
+        run_bound(session, inputs, outputs)
+        assert [out.tobytes() for out in outputs.values()] == [out.tobytes() for out in expected]
+
+
+def test_a_scale_stored_after_a_weight_of_odd_size(tmp_path):
+    x, scale = np.resize(X, (3, 2048)), np.linspace(1, 2, 2048, dtype=np.float32)
+    copy = helper.make_node("Identity", ["odd"], ["kept"])
+    model = onnx.load_from_string(bare_model(spec.SCALED_FORWARD, after=[copy]))
+    del model.graph.input[1]
+    for name, weight in {"odd": np.ones(4097, np.int8), "S": scale}.items():
+        model.graph.initializer.append(numpy_helper.from_array(weight, name))
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True)
+    stored = onnx.load(tmp_path / "model.onnx", load_external_data=False).graph.initializer[1]
+    assert onnx.external_data_helper.ExternalDataInfo(stored).offset % 2 == 1
+    [y] = session_of(str(tmp_path / "model.onnx")).run(["Y"], {"X": x})
+    assert reference.forward_error(y, x, spec.Attributes(), scale) <= 5
+
+
+def assert_has_the_kernel(options):
+    session = onnxruntime.InferenceSession(bare_model(), options, ["CPUExecutionProvider"])
+    assert reference.forward_error(session.run(None, {"X": X})[0], X, spec.Attributes()) <= 4
+    return session
+
+
+def test_registering_again_is_harmless_under_any_path(tmp_path):
+    options = onnxruntime.SessionOptions()
+    for library in (LIBRARY, LIBRARY, shutil.copy(LIBRARY, tmp_path)):
+        options.register_custom_ops_library(library)
+    assert_has_the_kernel(options)
+    assert l2norm.ort.session(bare_model(), options).run(None, {"X": X})[0].shape == X.shape
+
+
+def test_copied_options_can_be_registered_anew(capfd):
+    """A copy loses the operators but keeps the record that they were registered."""
+    options = onnxruntime.SessionOptions()
+    for _ in range(20):
+        options.register_custom_ops_library(LIBRARY)
+        options.register_custom_ops_library(LIBRARY)
+        options = assert_has_the_kernel(options).get_session_options()
+    assert "l2norm" not in capfd.readouterr().err
 
 
 def test_a_newer_operator_version_is_refused():

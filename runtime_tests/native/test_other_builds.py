@@ -31,7 +31,10 @@ def check_kernels(*command, everything=True):
                     assert_promise_kept(backend, cases.sample(type_name, 21), direction)
                     tails = shapes.every_tail(type_name)
                     assert_promise_kept(backend, tails, direction, ["zero rows"])
-        assert_promise_kept(backend, shapes.streamed("float32")[1::3], "forward", ["ordinary"])
+    # Only aligned outputs stream, and a runner's first call is aligned.
+    for case in shapes.streamed("float32")[1::3]:
+        with runner.started(*command) as backend:
+            assert_promise_kept(backend, [case], "forward", ["ordinary"])
 
 
 @pytest.mark.sanitizers

@@ -45,7 +45,8 @@ class Columns {
 
   template <bool kStreams>
   HWY_INLINE void Write(const Block& block, int64_t begin, int64_t end,
-                        const Factors<Pass, kMaxRows>& factors, ScaleTotals totals) const {
+                        const typename Pass::Work* inverses, const typename Pass::Work* projections,
+                        ScaleTotals totals) const {
     const Pass pass = pass_;
     const int64_t inner = inner_;
     const int64_t count = block.count;
@@ -69,9 +70,9 @@ class Columns {
                            : pass.template PrefetchInputs<kL1>(offset + row + near);
             // For ownership: another thread may have prefetched past the edge of its own tile.
             if constexpr (!kStreams) Prefetch<kL1, true>(pass.out, offset + row + near);
-            const Vector inverse = Lanes<Work>::Load(factors.inverse + row, extent);
+            const Vector inverse = Lanes<Work>::Load(inverses + row, extent);
             const Vector projection =
-                Pass::kBackward ? Lanes<Work>::Load(factors.projection + row, extent) : inverse;
+                Pass::kBackward ? Lanes<Work>::Load(projections + row, extent) : inverse;
             const Vector terms = pass.Write(offset + row, extent, inverse, projection, scale);
             if (sums_dscale) dscale.Add(terms);
           });

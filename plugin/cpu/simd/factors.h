@@ -36,7 +36,7 @@ struct Factors {
 
   alignas(kCacheLine) Work inverse[kRows];
   alignas(kCacheLine) Work projection[kRows];
-  // These rows have factors of zero, and are left to CarefulRow.
+  // The rows that are left to CarefulRow, in rising order. Their factors mean nothing.
   uint16_t careful[kRows];
   int64_t careful_count;
 
@@ -50,7 +50,7 @@ struct Factors {
     for (int64_t first = 0; first < rows; first += kWideLanes) {
       const Wide squares = hn::Load(kWide, sums.squares.sum + first);
       const RowFormula<WideMath> formula(squares, epsilons);
-      Wide inverses = formula.Inverse();
+      const Wide inverses = formula.Inverse();
       Wide projections = kOf(0);
       Wide dot = kOf(0);
       WideMask bounded =
@@ -79,8 +79,6 @@ struct Factors {
             safe = hn::And(safe, hn::Or(dot_counts, zero_rows(pass.dy, first)));
           }
         }
-        inverses = hn::IfThenElseZero(safe, inverses);
-        projections = hn::IfThenElseZero(safe, projections);
         NoteCareful(hn::AndNot(safe, present), first);
       }
       Store(inverses, inverse + first);

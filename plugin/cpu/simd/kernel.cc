@@ -47,6 +47,7 @@ class Kernel {
 
  private:
   using Pass = typename Layout::Pass;
+  using Work = typename Pass::Work;
   using Sums = Moments<BlockSum<Layout::kMaxRows>>;
   using BlockFactors = Factors<Pass, Layout::kMaxRows>;
 
@@ -123,12 +124,26 @@ class Kernel {
     });
   }
 
-  HWY_NOINLINE void Write(Block block, int64_t segment, const BlockFactors& factors,
-                          ScaleTotals totals) const {
+  // Leaves the careful rows alone: the output may lie over an input that CarefulRow has yet to
+  // read.
+  void Write(Block block, int64_t segment, const BlockFactors& factors, ScaleTotals totals) const {
+    int64_t first = 0;
+    for (int64_t i = 0; i <= factors.careful_count; ++i) {
+      const int64_t end = i < factors.careful_count ? factors.careful[i] : block.count;
+      if (first < end) {
+        WriteRows({layout_.RowOffset(block, first), end - first}, segment, factors.inverse + first,
+                  factors.projection + first, totals);
+      }
+      first = end + 1;
+    }
+  }
+
+  HWY_NOINLINE void WriteRows(Block rows, int64_t segment, const Work* inverses,
+                              const Work* projections, ScaleTotals totals) const {
     const int64_t begin = segment * segment_length_;
     const int64_t end = std::min(length_, begin + segment_length_);
-    streams_ ? layout_.template Write<true>(block, begin, end, factors, totals)
-             : layout_.template Write<false>(block, begin, end, factors, totals);
+    streams_ ? layout_.template Write<true>(rows, begin, end, inverses, projections, totals)
+             : layout_.template Write<false>(rows, begin, end, inverses, projections, totals);
   }
 
   void RedoCarefully(Block block, const BlockFactors& factors, ScaleTotals totals) const {

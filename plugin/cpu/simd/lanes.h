@@ -8,6 +8,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "cpu/call.h"
+
 #define L2NORM_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace l2norm::cpu::L2NORM_ISA {
@@ -42,14 +44,14 @@ struct Lanes {
   using Vector = hn::Vec<decltype(kTag)>;
   static constexpr int64_t kCount = hn::MaxLanes(kTag);
 
-  // Lanes that `extent` leaves out are zero.
+  // Lanes that `extent` leaves out are zero. Elements may lie at any byte address.
   template <class Extent>
-  static HWY_INLINE Vector Load(const T* from, Extent extent) {
-    hn::Vec<decltype(kStoredTag)> stored;
+  static HWY_INLINE Vector Load(const void* from, Extent extent) {
+    hn::Vec<decltype(kByteTag)> stored;
     if constexpr (std::is_integral_v<Extent>) {
-      stored = hn::LoadN(kStoredTag, reinterpret_cast<const Stored*>(from), extent);
+      stored = hn::LoadN(kByteTag, static_cast<const uint8_t*>(from), extent * sizeof(T));
     } else {
-      stored = hn::LoadU(kStoredTag, reinterpret_cast<const Stored*>(from));
+      stored = hn::LoadU(kByteTag, static_cast<const uint8_t*>(from));
     }
     if constexpr (std::is_same_v<T, hwy::float16_t> && HWY_ARCH_X86 && HWY_TARGET > HWY_AVX2) {
       // Without F16C, Highway reads infinity and NaN as numbers from 65536 up.
@@ -59,19 +61,19 @@ struct Lanes {
     } else if constexpr (sizeof(T) == 2) {
       return hn::PromoteTo(kTag, hn::BitCast(kElementTag, stored));
     } else {
-      return stored;
+      return hn::BitCast(kTag, stored);
     }
   }
 
   template <class Extent>
-  static HWY_INLINE void Store(Vector values, T* to, Extent extent) {
+  static HWY_INLINE void Store(Vector values, void* to, Extent extent) {
     if constexpr (std::is_integral_v<Extent>) {
-      hn::StoreN(Narrow(values), kStoredTag, reinterpret_cast<Stored*>(to), extent);
+      hn::StoreN(Narrow(values), kByteTag, static_cast<uint8_t*>(to), extent * sizeof(T));
     } else if constexpr (std::is_same_v<Extent, Streamed> && kCount * sizeof(T) >= 16) {
       // Highway streams 16 bytes at least, even from a shorter vector.
-      hn::Stream(Narrow(values), kStoredTag, reinterpret_cast<Stored*>(to));
+      hn::Stream(Narrow(values), kByteTag, static_cast<uint8_t*>(to));
     } else {
-      hn::StoreU(Narrow(values), kStoredTag, reinterpret_cast<Stored*>(to));
+      hn::StoreU(Narrow(values), kByteTag, static_cast<uint8_t*>(to));
     }
   }
 
@@ -85,9 +87,9 @@ struct Lanes {
   }
 
  private:
-  using Stored = std::conditional_t<sizeof(T) == 2, uint16_t, T>;
   static constexpr hn::Rebind<T, hn::ScalableTag<Work>> kElementTag{};
-  static constexpr hn::Rebind<Stored, hn::ScalableTag<Work>> kStoredTag{};
+  // Bytes, because Highway reads part of a vector through a pointer to its lane type.
+  static constexpr hn::Repartition<uint8_t, hn::Rebind<T, hn::ScalableTag<Work>>> kByteTag{};
 
   static HWY_INLINE auto Narrow(Vector values) {
     if constexpr (std::is_same_v<T, hwy::bfloat16_t>) {
@@ -97,11 +99,11 @@ struct Lanes {
       const hn::ScalableTag<uint16_t> halves;
       const auto rounded =
           hn::BitCast(halves, hn::Add(hn::BitCast(words, values), hn::Set(words, 0x8000)));
-      return hn::LowerHalf(hn::ConcatOdd(halves, rounded, rounded));
+      return hn::BitCast(kByteTag, hn::LowerHalf(hn::ConcatOdd(halves, rounded, rounded)));
     } else if constexpr (std::is_same_v<T, hwy::float16_t>) {
-      return hn::BitCast(kStoredTag, hn::DemoteTo(kElementTag, values));
+      return hn::BitCast(kByteTag, hn::DemoteTo(kElementTag, values));
     } else {
-      return values;
+      return hn::BitCast(kByteTag, values);
     }
   }
 };

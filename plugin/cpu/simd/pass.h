@@ -25,7 +25,7 @@ struct Block {
 
 template <class T, bool kIsBackward, bool kIsScaled>
 struct Pass {
-  using Element = T;
+  using Element = Unaligned<T>;
   using Io = Lanes<T>;
   using Work = typename Io::Work;
   using Vector = typename Io::Vector;
@@ -33,30 +33,32 @@ struct Pass {
   static constexpr bool kScaled = kIsScaled;
   static constexpr int64_t kInputBytes = sizeof(T) * (kBackward ? 2 : 1);
 
-  const T* dy;
-  const T* x;
-  const T* scale;
-  T* out;
+  const Element* dy;
+  const Element* x;
+  const Element* scale;
+  Element* out;
   int64_t scale_stride;
   bool is_large;
   bool may_stream;
 
   explicit Pass(const Call& call)
-      : dy(static_cast<const T*>(call.dy)),
-        x(static_cast<const T*>(call.x)),
-        scale(static_cast<const T*>(call.scale)),
-        out(static_cast<T*>(call.out)),
+      : dy(static_cast<const Element*>(call.dy)),
+        x(static_cast<const Element*>(call.x)),
+        scale(static_cast<const Element*>(call.scale)),
+        out(static_cast<Element*>(call.out)),
         scale_stride(call.problem.scale_count > 1 ? 1 : 0),
         is_large(ElementCount(call.problem) >= kStreamedBytes / int64_t{sizeof(T)}),
-        // Streaming regroups lanes by address, which would change how dS is summed.
-        may_stream(HWY_ARCH_X86 && is_large && call.dscale == nullptr) {}
+        // Streaming regroups lanes by address, which would change how dS is summed. It needs
+        // aligned elements, and saves nothing on an output that was just read as an input.
+        may_stream(HWY_ARCH_X86 && is_large && call.dscale == nullptr && out != x && out != dy &&
+                   reinterpret_cast<uintptr_t>(out) % sizeof(T) == 0) {}
 
   static HWY_INLINE Vector Zero() { return hn::Zero(Io::kTag); }
 
   // The scale of one position along the normalised axes, in every lane.
   HWY_INLINE Vector ScaleAt(int64_t position) const {
     if constexpr (!kScaled) return Zero();
-    return hn::Set(Io::kTag, hwy::ConvertScalarTo<Work>(scale[position * scale_stride]));
+    return hn::Set(Io::kTag, scale[position * scale_stride].template As<Work>());
   }
 
   template <class Extent>

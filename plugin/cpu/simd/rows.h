@@ -63,7 +63,8 @@ class Rows {
 
   template <bool kStreams>
   HWY_INLINE void Write(const Block& block, int64_t begin, int64_t end,
-                        const Factors<Pass, kMaxRows>& factors, ScaleTotals totals) const {
+                        const typename Pass::Work* inverses, const typename Pass::Work* projections,
+                        ScaleTotals totals) const {
     const Rows self = *this;
     const Pass& pass = self.pass_;
     const bool sums_dscale = Pass::kBackward && Pass::kScaled && totals.sum != nullptr;
@@ -72,8 +73,8 @@ class Rows {
     WithCommonLengths(end - begin, [&](int64_t count) L2NORM_INLINE_LAMBDA {
       for (int64_t row = 0; row < block.count; ++row) {
         const int64_t offset = self.RowOffset(block, row) + begin;
-        const Vector inverse = hn::Set(Io::kTag, factors.inverse[row]);
-        const Vector projection = hn::Set(Io::kTag, Pass::kBackward ? factors.projection[row] : 0);
+        const Vector inverse = hn::Set(Io::kTag, inverses[row]);
+        const Vector projection = hn::Set(Io::kTag, Pass::kBackward ? projections[row] : 0);
         const auto write = [&](int64_t i, auto extent) L2NORM_INLINE_LAMBDA {
           const int64_t next = offset + i + self.next_block_;
           count > kBlockElements ? pass.template PrefetchInputs<kL2>(next)

@@ -51,7 +51,7 @@ Value __shfl_xor_sync(unsigned /*all lanes*/, Value value, int mask) {
 }
 
 // uint4 is aligned to 16 bytes, so the alignment sanitizer faults where a GPU would.
-inline uint4 __ldg(const uint4* source) { return *source; }
+inline uint4 __ldca(const uint4* source) { return *source; }
 inline void __stwb(uint4* target, uint4 value) { *target = value; }
 // NOLINTEND(bugprone-reserved-identifier)
 

@@ -12,24 +12,30 @@
 
 namespace {
 
-// Exactly as large as the tensor, so that AddressSanitizer sees any access past it.
-using Tensor = std::vector<char>;
-
 void Check(const char* error) {
   if (error == nullptr) return;
   std::fprintf(stderr, "%s\n", error);
   std::exit(1);
 }
 
-Tensor Read(size_t bytes) {
-  Tensor tensor(bytes);
-  if (bytes > 0 && std::fread(tensor.data(), bytes, 1, stdin) != 1) Check("the request is cut off");
-  return tensor;
-}
+// Starts `shift` bytes into its allocation and ends with it, so that AddressSanitizer sees any
+// access past it.
+class Tensor {
+ public:
+  Tensor(size_t bytes, size_t shift) : size_(bytes), memory_(bytes + shift, 77) {}
 
-void Write(const Tensor& tensor) {
-  if (!tensor.empty()) std::fwrite(tensor.data(), tensor.size(), 1, stdout);
-}
+  char* data() { return size_ == 0 ? nullptr : &memory_[memory_.size() - size_]; }
+  void Read() {
+    if (size_ > 0 && std::fread(data(), size_, 1, stdin) != 1) Check("the request is cut off");
+  }
+  void Write() {
+    if (size_ > 0) std::fwrite(data(), size_, 1, stdout);
+  }
+
+ private:
+  size_t size_;
+  std::vector<char> memory_;
+};
 
 void OnTwoThreads(void* /*context*/, int64_t count, l2norm_task task, void* argument) {
   // Alternate tasks, so that every pair of neighbours runs on different threads.
@@ -50,21 +56,26 @@ int main(int argc, char** argv) {
     l2norm_problem problem;
     int64_t is_backward;
   } request{};
-  while (std::fread(&request, sizeof request, 1, stdin) == 1) {
+  // Calls take turns at being aligned or not, and at writing over x or not.
+  for (int turn = 0; std::fread(&request, sizeof request, 1, stdin) == 1; ++turn) {
     const auto& [problem, is_backward] = request;
     const size_t element = l2norm::ElementSize(problem.type);
     const size_t bytes = element * l2norm::ElementCount(problem);
-    const Tensor dy = Read(is_backward != 0 ? bytes : 0);
-    const Tensor x = Read(bytes);
-    const Tensor scale = Read(element * problem.scale_count);
-    Tensor out(bytes, 77);
-    Tensor dscale(is_backward != 0 ? scale.size() : 0, 77);
+    const size_t scale_bytes = element * problem.scale_count;
+    const size_t shift = turn % 2;
+    Tensor dy(is_backward != 0 ? bytes : 0, shift);
+    Tensor x(bytes, shift);
+    Tensor scale(scale_bytes, shift);
+    for (Tensor* input : {&dy, &x, &scale}) input->Read();
+    Tensor apart(bytes, shift);
+    Tensor& out = turn % 5 == 4 ? x : apart;
+    Tensor dscale(is_backward != 0 ? scale_bytes : 0, shift);
     Check(is_backward != 0
               ? l2norm_cpu_backward(&problem, dy.data(), x.data(), scale.data(), out.data(),
                                     dscale.data(), &pool)
               : l2norm_cpu_forward(&problem, x.data(), scale.data(), out.data(), &pool));
-    Write(out);
-    Write(dscale);
+    out.Write();
+    dscale.Write();
     std::fflush(stdout);
   }
 }
