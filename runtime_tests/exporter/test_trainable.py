@@ -173,3 +173,95 @@ def test_a_frozen_backbone_and_detached_indices_are_accepted(path):
 def test_an_opset_that_cannot_be_trained_is_refused(path):
     with pytest.raises(l2norm.L2NormError, match="opset_version <= 21"):
         l2norm.export(Function(normalize), (X,), path, trainable=True, opset_version=22)
+
+
+class Reversal(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x)
+    backward = staticmethod(lambda context, gradient: -gradient)
+
+
+class Acting(nn.Linear):
+    """Does something to itself or to its output in each call."""
+
+    def __init__(self, action=lambda self, y: None):
+        super().__init__(8, 8)
+        self.register_buffer("average", torch.zeros(8))
+        self.action = action
+
+    def forward(self, x):
+        self.action(self, y := super().forward(x))
+        return y + self.average
+
+
+def _after(change):
+    change(model := Acting())
+    return model
+
+
+def _embedded(*tables):
+    model = Function(lambda x: sum(table(x.gt(0).long()) for table in tables))
+    model.tables = nn.ModuleList(tables)
+    return model
+
+
+def _padded_in_two_ways():
+    model = _embedded(nn.Embedding(2, 4, padding_idx=0), nn.Embedding(2, 4))
+    model.tables[1].weight = model.tables[0].weight
+    return model
+
+
+def _nothing(*_):
+    return None
+
+
+UNKEPT = {
+    "hook on 'weight'": lambda: _after(lambda m: m.weight.register_hook(torch.neg)),
+    "hook on 'bias'": lambda: _after(lambda m: m.bias.register_post_accumulate_grad_hook(_nothing)),
+    r"hook at \S+py:\d+": lambda: Acting(lambda _, y: y.register_hook(torch.neg)),
+    "hook on a module": lambda: _after(lambda m: m.register_full_backward_hook(_nothing)),
+    "backward hook": lambda: _after(lambda m: m.register_full_backward_pre_hook(_nothing)),
+    "hook .* on the node": lambda: Acting(lambda _, y: y.grad_fn.register_prehook(_nothing)),
+    "function Reversal": lambda: nn.Sequential(Acting(), Function(Reversal.apply)),
+    "scale_grad_by_freq": lambda: _embedded(nn.Embedding(2, 4, scale_grad_by_freq=True)),
+    "max_norm": lambda: _embedded(nn.Embedding(2, 4, max_norm=0.1)),
+    "padding_idx of": _padded_in_two_ways,
+    "change of 'weight'": lambda: Acting(lambda m, _: m.weight.data.clamp_(0, 0.1)),
+    "change of 'bias'": lambda: Acting(lambda m, _: setattr(m.bias, "data", m.bias.data / 2)),
+    "buffer 'average'": lambda: Acting(lambda m, _: m.average.add_(1)),
+    "'average' in each": lambda: Acting(lambda m, _: setattr(m, "average", m.average + 1)),
+    "num_batches_tracked": lambda: nn.BatchNorm1d(3, momentum=None),
+    "running_mean": lambda: nn.InstanceNorm1d(3, track_running_stats=True),
+}
+
+
+@pytest.mark.parametrize("cause", UNKEPT)
+def test_what_the_graph_cannot_hold_is_refused_and_the_model_is_unchanged(cause, path):
+    model = UNKEPT[cause]()
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    with pytest.raises(l2norm.L2NormError, match=cause):
+        l2norm.export(model, (X,), path, trainable=True)
+    assert not path.exists()
+    torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
+
+
+def test_forward_hooks_a_cache_and_our_own_function_are_kept(path, dynamo):
+    model = nn.Sequential(Acting(), l2norm.torch.L2Normalization())
+    model[0].register_forward_hook(lambda _, inputs, output: output + 1)
+    model[0].register_forward_pre_hook(lambda _, inputs: inputs[0] * 2)
+    model[0].action = lambda layer, _: setattr(layer, "average", torch.arange(8.0))
+    l2norm.export(model, (X,), path, trainable=True, dynamo=dynamo)
+    assert_matches(path, model, X)
+
+
+def test_padding_is_noted_in_an_exported_program(path):
+    model = _embedded(nn.Embedding(3, 4, padding_idx=1), nn.Embedding(3, 4))
+    l2norm.export(torch.export.export(model, (X,)), (), path, trainable=True)
+    notes = {entry.key: entry.value for entry in onnx.load(path).metadata_props}
+    assert notes["l2norm.padding_rows"] == '{"tables.0.weight": 1}'
+
+
+@needs_jit
+def test_padding_is_refused_in_a_traced_model(path):
+    model = torch.jit.trace(_embedded(nn.Embedding(3, 4, padding_idx=1)), X)
+    with pytest.raises(l2norm.L2NormError, match="padding_idx"):
+        l2norm.export(model, (X,), path, trainable=True, dynamo=False)

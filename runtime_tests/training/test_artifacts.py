@@ -184,6 +184,12 @@ def _with_dead_end(model):
     model.graph.node.append(onnx.helper.make_node("Neg", ["spare"], ["aside"]))
 
 
+def _with_floor(model):
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(1e-12), "spare"))
+    _ending_in(model, "Clip")
+    model.graph.node[-1].input.append("spare")
+
+
 def test_an_unused_parameter_stays_as_it_is(tmp_path):
     _with_spare(model := onnx.load(MODEL))
     generate(model, [*NAMES, "spare"], artifact_directory=tmp_path)
@@ -199,6 +205,8 @@ def test_an_unused_parameter_stays_as_it_is(tmp_path):
         (_with_dead_end, [*NAMES, "spare"], "does not depend on 'spare'"),
         (lambda model: None, ["bias"], "no initializer named 'bias'"),
         (lambda model: None, None, "requires_grad"),
+        (_with_floor, [*NAMES, "spare"], "'spare' is an epsilon.*out of requires_grad"),
+        (lambda model: None, [*NAMES, "eps"], "'eps'.*an epsilon an attribute"),
     ],
 )
 def test_a_refusal_names_its_cause_and_keeps_earlier_artifacts(change, trained, message, tmp_path):

@@ -17,12 +17,12 @@ from l2norm.graph import Report, Site, fuse_model, our_nodes
 from l2norm.graph.files import save_export
 from l2norm.ort.oldest import MAX_IR_VERSION
 from l2norm.training.workarounds.forward_mends import make_differentiable
+from l2norm.training.workarounds.padding import note_padding_rows
 
 with needs_extra("torch"):
     import torch
 
     from l2norm.exporter import dynamo, torchscript, training, weights
-    from l2norm.exporter.detach import refuse_cut_gradients
     from l2norm.exporter.epsilons import recording_epsilons, widen_vanishing_guards
     from l2norm.exporter.optimise import optimise
     from l2norm.exporter.source_traces import remove_source_traces
@@ -58,7 +58,7 @@ def export(
     requested_opset = options.get("opset_version")
     if trainable:
         options["opset_version"] = training.choose_opset(requested_opset, dynamo=use_dynamo)
-        refuse_cut_gradients(model, args, options.get("kwargs"))
+        padding_rows = training.try_forward(model, args, options.get("kwargs"))
     if weights_may_change and not use_dynamo:
         options.update(torchscript.KEEP_WEIGHTS)
 
@@ -79,6 +79,7 @@ def export(
         optimise(exported)
     if trainable:
         make_differentiable(exported)
+        note_padding_rows(exported, padding_rows)
     weights.release(exported, held, with_values=with_values, as_inputs=as_inputs)
     remove_source_traces(exported)
     _lower_ir_version(exported)

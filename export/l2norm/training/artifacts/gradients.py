@@ -9,14 +9,22 @@ from collections.abc import Callable
 
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass
 from onnxruntime.capi import _pybind_state
 
 from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.graph import our_nodes
 from l2norm.graph.nodes import Names
+from l2norm.training.workarounds.padding import padded_lookups, skip_padding
 
 _GRADIENT_OF = {spec.FORWARD: spec.GRADIENT, spec.SCALED_FORWARD: spec.SCALED_GRADIENT}
+_DEFINE_EVERY_GRADIENT = {
+    spec.SCALED_FORWARD,
+    "BatchNormInternal",
+    "LayerNormalization",
+    "SimplifiedLayerNormalization",
+}
 
 
 @functools.cache
@@ -31,8 +39,8 @@ def _register_definitions() -> None:
 
 
 def _own_inputs(node: ir.Node, names: Names) -> None:
-    """Two nodes that share an input with no gradient would both define the same unused dX or dS."""
-    for position, value in enumerate(node.inputs):
+    """Two nodes that share an input with no gradient would both define the same unused result."""
+    for position, value in enumerate(node.inputs[:3]):  # Running statistics change in place.
         assert value is not None
         copy = names.give(ir.node("Identity", [value]), "l2norm")
         copy.outputs[0].type, copy.outputs[0].shape = value.type, value.shape
@@ -50,13 +58,20 @@ def differentiate(
     for index, node in enumerate(our_nodes(model)):
         node.name = f"{node.name}_site{index}"
         sites[node.name] = node
-        if node.op_type == spec.SCALED_FORWARD:
+    for node in list(model.graph):
+        if node.op_type in _DEFINE_EVERY_GRADIENT:
             _own_inputs(node, names)
+    padding_rows = {}
+    for node, row in padded_lookups(model).items():
+        node.name = names.fresh("padded_lookup")
+        padding_rows[node.name] = row
 
     result = ir.from_proto(build(ir.to_proto(model)))
-    for node in result.graph:
-        site = sites.get(str(node.name).rpartition("_Grad/")[0])
-        if site is None:
+    for node in list(result.graph):
+        forward = str(node.name).rpartition("_Grad/")[0]
+        if forward in padding_rows and node.op_type == "GatherGrad":
+            skip_padding(node, padding_rows[forward])
+        if (site := sites.get(forward)) is None:
             continue
         if (node.domain, node.op_type) != (spec.DOMAIN, _GRADIENT_OF.get(site.op_type)):
             raise L2NormError(
@@ -69,4 +84,5 @@ def differentiate(
         for gradient, primal in zip(node.outputs, site.inputs, strict=True):
             assert primal is not None
             gradient.type, gradient.shape = primal.type, gradient.shape or primal.shape
+    NameFixPass()(result)
     return ir.to_proto(result)

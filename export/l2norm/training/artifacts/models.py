@@ -1,22 +1,26 @@
 """The model on its way into ONNX Runtime's generator, and the models that come out."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, shape_inference
+from onnx_ir.passes.common import InlinePass, NameFixPass, shape_inference
 
 from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.graph import add_functions, fuse_model, load_model, save_model
 from l2norm.graph.checks import from_proto
 from l2norm.graph.fallback import standard_opset
+from l2norm.graph.nodes import node_name
 from l2norm.graph.tensors import read_tensor, tensor_slots
 from l2norm.graph.walk import INPUT_KIND
 from l2norm.ort.oldest import MAX_IR_VERSION, MAX_OPSET
 from l2norm.training.workarounds import gradient_mends
 from l2norm.training.workarounds.forward_mends import make_differentiable
+from l2norm.training.workarounds.indices import check_indices
+from l2norm.training.workarounds.logarithms import steady_logarithms
 
 _LARGEST_IN_MEMORY = 2**30  # bytes of weights; protobuf stops at twice that
 
@@ -37,7 +41,8 @@ def prepare(
     if unknown := sorted(parameters - graph.initializers.keys()):
         raise L2NormError(
             f"the model has no initializer named {unknown[0]!r}. PyTorch's exporter folds and "
-            "renames parameters; l2norm.export(..., trainable=True) keeps them"
+            "renames parameters, and fusing makes an epsilon an attribute of our node. "
+            "l2norm.export(..., trainable=True) keeps every nn.Parameter"
         )
     for name, value in graph.initializers.items():
         value.metadata_props[INPUT_KIND] = "PARAMETER" if name in parameters else "CONSTANT_TENSOR"
@@ -47,9 +52,45 @@ def prepare(
     fuse_model(model, trainable=True)
     make_differentiable(model)
     shape_inference.infer_shapes(model)
-    gradient_mends.mend(model, trained)
+    _refuse_settings(model, trained)
     model.ir_version = min(model.ir_version, MAX_IR_VERSION)
     return model
+
+
+def _refuse_settings(model: ir.Model, trained: list[str]) -> None:
+    for name in trained:
+        value = model.graph.initializers[name]
+        if value.dtype and not value.dtype.is_floating_point():
+            raise L2NormError(
+                f"{name!r} is {value.dtype} and has no gradient: take it out of requires_grad"
+            )
+        for node, position in value.uses():
+            if node.op_type == "Clip" and position:
+                raise L2NormError(
+                    f"{name!r} is an epsilon or another bound of the Clip {node_name(node)!r}, and "
+                    "gets no gradient there: take it out of requires_grad. To learn it, make it an "
+                    "nn.Parameter and use l2norm.export(..., trainable=True)"
+                )
+
+
+def mend_values(proto: onnx.ModelProto) -> None:
+    """For the model with its loss, before the training and the evaluation model part."""
+    model = ir.from_proto(proto)
+    check_indices(model.graph)
+    steady_logarithms(model.graph)
+    proto.CopyFrom(_tidied(model))
+
+
+def with_sound_gradients(serialised: bytes, trained: Collection[str]) -> bytes:
+    """For the training model alone, so that the trained model is served with stock operators."""
+    model = ir.from_proto(onnx.load_from_string(serialised))
+    gradient_mends.mend_gradients(model, trained)
+    return _tidied(model).SerializeToString()
+
+
+def _tidied(model: ir.Model) -> onnx.ModelProto:
+    NameFixPass()(model)
+    return ir.to_proto(model)
 
 
 def as_argument(model: ir.Model, scratch: Path) -> onnx.ModelProto | str:

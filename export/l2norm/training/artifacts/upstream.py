@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from l2norm import ort
 from l2norm.errors import L2NormError, MissingExtraError
@@ -34,7 +33,7 @@ from onnxruntime.training import artifacts
 from onnxruntime.training.onnxblock import Block
 from onnxruntime.training.onnxblock import _training_graph_utils as graphs
 
-from l2norm.training.artifacts import gradients
+from l2norm.training.artifacts import gradients, models
 
 generate_artifacts = artifacts.generate_artifacts
 
@@ -47,6 +46,10 @@ _CAUSES = {
     ),
     r"^'(.*)_grad'$|partial derivative for '(.*)' as it's unreachable": (
         "the loss does not depend on {0!r}: take it out of requires_grad"
+    ),
+    r"failed to find NodeArg by name: (.*)_grad": (
+        "no gradient reaches {0!r}, which the model reads only as a setting, such as an epsilon "
+        "or an exponent: take it out of requires_grad"
     ),
 }
 
@@ -117,11 +120,20 @@ def _replacements(scratch: Path) -> list[tuple[Any, str, Callable[..., Any]]]:
     def with_gradients(build: Callable[..., Any], model: Any, *args: Any) -> Any:
         return gradients.differentiate(model, lambda prepared: build(prepared, *args))
 
+    def with_mended_values(move: Callable[..., None], model: Any, *args: Any) -> None:
+        move(model, *args)  # The loss is in the model by now, and this takes the weights out.
+        models.mend_values(model)
+
+    def with_mends(optimise: Callable[..., Any], model: bytes, trained: Any, *args: Any) -> Any:
+        return optimise(models.with_sound_gradients(model, trained), trained, *args)
+
     return [
         (Block, "__init__", create_block),
         (Block, "__call__", call_block),
         (graphs, "SessionOptions", with_kernels),
         (converter, "_create_session_options", with_kernels),
+        (graphs, "_move_initializers_to_inputs", with_mended_values),
+        (graphs, "get_optimized_model", with_mends),
         (graphs, "_gradient_model_for", with_gradients),
     ]
 
@@ -136,8 +148,7 @@ def contained(folder: Path) -> Iterator[Path]:
     with _ONE_AT_A_TIME, ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder))).resolve()
         for owner, name, wrapper in _replacements(scratch):
-            stack.enter_context(
-                mock.patch.object(owner, name, _around(getattr(owner, name), wrapper))
-            )
+            stack.callback(setattr, owner, name, original := getattr(owner, name))
+            setattr(owner, name, _around(original, wrapper))
         with _explained(), _quiet():
             yield scratch

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
 from l2norm.graph.nodes import made_by
+from l2norm.training.workarounds.editing import Editor
 from l2norm.training.workarounds.spelled_out import spell_out
 
 # The key in `meta` of a BatchNormalization that is to use the batch's statistics.
@@ -56,16 +57,13 @@ def _is_constant(value: ir.Value | None) -> bool:
 
 def _learn_bounds(node: ir.Node) -> None:
     """Clip passes no gradient to its bounds, so a learned bound would never move."""
-    result, *bounds = node.inputs
+    op, (result, *bounds) = Editor(node), node.inputs
     if all(bound is None or _is_constant(bound) for bound in bounds):
         return
     for op_type, bound in zip(("Max", "Min"), bounds, strict=False):
         if bound is not None:
-            node.prepend(step := ir.node(op_type, [result, bound]))
-            result = step.outputs[0]
-    node.op_type = "Identity"
-    node.resize_inputs(1)
-    node.replace_input_with(0, result)
+            result = op(op_type, result, bound)
+    op.become("Identity", result)
 
 
 _MENDS = {

@@ -1,24 +1,24 @@
 """Standard nodes whose gradient ONNX Runtime training gets wrong or cannot build as they are."""
 
 import math
+from collections.abc import Collection
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import NameFixPass
 
 from l2norm.errors import L2NormError
-from l2norm.graph.nodes import node_name
+from l2norm.graph.nodes import made_by, node_name
+from l2norm.training.workarounds.activations import FORMULAS
+from l2norm.training.workarounds.editing import Editor, computed_from
 
 
-def mend(model: ir.Model, trained: list[str]) -> None:
-    """Rewrite in place, where a gradient will pass."""
-    reached = {model.graph.initializers[name] for name in trained}
-    for node in list(model.graph):
-        if not reached.isdisjoint(node.inputs):
-            reached.update(node.outputs)
-            if not node.domain and node.op_type in _MENDS:
-                _MENDS[node.op_type](node)
-    NameFixPass()(model)
+def mend_gradients(model: ir.Model, trained: Collection[str]) -> None:
+    """Rewrite in place, where a gradient will pass. The parameters are the graph's inputs."""
+    graph = model.graph
+    reached = computed_from(graph, (value for value in graph.inputs if value.name in trained))
+    for node in list(graph):
+        if not node.domain and node.op_type in _MENDS and node.outputs[0] in reached:
+            _MENDS[node.op_type](Editor(node))
 
 
 def running_statistics(model: ir.Model) -> list[str]:
@@ -35,40 +35,50 @@ def drop_training_outputs(model: ir.Model) -> None:
             node.resize_outputs(1)
 
 
-def _become(node: ir.Node, op_type: str, *inputs: ir.Value | None, keep: tuple = ()) -> None:
-    node.op_type = op_type
-    for name in set(node.attributes) - set(keep):
-        del node.attributes[name]
-    node.resize_inputs(len(inputs))
-    for position, value in enumerate(inputs):
-        node.replace_input_with(position, value)
-
-
-def _add_second_output(node: ir.Node) -> None:
+def _add_second_output(op: Editor) -> None:
     """The gradient reads the optional mask or log-probabilities."""
+    node = op.node
     node.resize_outputs(2)
     node.outputs[1].name = node.outputs[1].name or f"{node.outputs[0].name}_saved"
 
 
-def _constant_before(node: ir.Node, array: np.ndarray) -> ir.Value:
-    node.prepend(constant := ir.node("Constant", [], {"value": ir.tensor(array)}))
-    return constant.outputs[0]
-
-
-def _vector_as_column(node: ir.Node) -> None:
+def _vector_as_column(op: Editor) -> None:
     """MatMul's gradient cannot run with a vector as its second operand."""
-    left, right = node.inputs
+    left, right = op.node.inputs
     if right and right.shape is not None and len(right.shape) == 1:
-        last = _constant_before(node, np.array([-1], np.int64))
-        column = ir.node("Unsqueeze", [right, last])
-        product = ir.node("MatMul", [left, *column.outputs])
-        node.prepend([column, product])
-        _become(node, "Squeeze", *product.outputs, last)
+        last = np.array([-1], np.int64)
+        op.become("Squeeze", op("MatMul", left, op("Unsqueeze", right, last)), last)
 
 
-def _pool_by_convolution(node: ir.Node) -> None:
+def _supply_bias(op: Editor) -> None:
+    """LayerNormalization's gradient cannot be built without the optional bias."""
+    x, scale, *bias = op.node.inputs
+    if not any(bias):
+        zeros = op("Expand", 0.0, op("Shape", scale))
+        op.become("LayerNormalization", x, scale, zeros, keep=op.node.attributes)
+
+
+def _join_log_softmax(op: Editor) -> None:
+    """NegativeLogLikelihoodLoss has no gradient, but after LogSoftmax it is a cross-entropy."""
+    scores, *others = op.node.inputs
+    source = made_by(scores, "LogSoftmax") if scores else None
+    if (
+        source
+        and scores
+        and scores.shape
+        and source.attributes.get_int("axis", -1) % scores.shape.rank() == 1
+    ):
+        op.become("SoftmaxCrossEntropyLoss", *source.inputs, *others, keep=op.node.attributes)
+        _add_second_output(op)
+
+
+def _spell_out_activation(op: Editor) -> None:
+    op.become("Identity", FORMULAS[op.node.op_type](op, *op.node.inputs))
+
+
+def _pool_by_convolution(op: Editor) -> None:
     """AveragePool's gradient takes its shape from the file, and is garbage if a size is named."""
-    (x,), attributes = node.inputs, node.attributes
+    (x,), attributes = op.node.inputs, op.node.attributes
     channels = x.shape[1] if x and x.shape else None
     pads = attributes.get_string("auto_pad", "").startswith("SAME") or any(
         attributes.get_ints("pads", ())
@@ -78,30 +88,35 @@ def _pool_by_convolution(node: ir.Node) -> None:
     )
     if not (is_uniform and isinstance(channels, int) and x and x.dtype):
         raise L2NormError(
-            f"ONNX Runtime training has no right gradient for AveragePool {node_name(node)!r}, "
+            f"ONNX Runtime training has no right gradient for AveragePool "
+            f"{node_name(op.node)!r}, "
             "which has ceil_mode, uncounted padding or a variable number of channels. "
             "l2norm.training.export_step uses PyTorch's gradients instead"
         )
     window = attributes.get_ints("kernel_shape", ())
     weight = np.full((channels, 1, *window), 1 / math.prod(window), x.dtype.numpy())
     keep = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")
-    _become(node, "Conv", x, _constant_before(node, weight), keep=keep)
+    op.become("Conv", x, weight, keep=keep)
     attributes["group"] = ir.AttrInt64("group", channels)
 
 
-def _name_the_tanh_gelu(node: ir.Node) -> None:
+def _name_the_tanh_gelu(op: Editor) -> None:
     """Gelu's gradient is the exact one, whatever `approximate` says."""
+    node = op.node
     if node.attributes.get_string("approximate", "none") == "tanh":
-        _become(node, "FastGelu", *node.inputs)
+        op.become("FastGelu", *node.inputs)
         node.domain, node.version = "com.microsoft", None
         assert node.graph is not None
         node.graph.opset_imports[node.domain] = 1
 
 
 _MENDS = {
+    **dict.fromkeys(FORMULAS, _spell_out_activation),
     "AveragePool": _pool_by_convolution,
     "Dropout": _add_second_output,
     "Gelu": _name_the_tanh_gelu,
+    "LayerNormalization": _supply_bias,
     "MatMul": _vector_as_column,
+    "NegativeLogLikelihoodLoss": _join_log_softmax,
     "SoftmaxCrossEntropyLoss": _add_second_output,
 }

@@ -1,0 +1,46 @@
+"""Find Python code in the backward pass. ONNX Runtime builds its own, and would leave that out."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.utils.hooks import RemovableHandle
+
+from l2norm.exporter.training.watching import Watcher, autograd_nodes, cannot_keep, place
+
+_REASON = (
+    "ONNX Runtime derives the backward pass from the forward graph, and would leave it out. "
+    "Remove it, or use l2norm.training.export_step"
+)
+
+
+class HookWatcher(Watcher):
+    def see(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        if name in ("register_hook", "register_post_accumulate_grad_hook"):
+            raise cannot_keep(f"the gradient hook {place()}", _REASON)
+
+
+def refuse_custom_backward(model: torch.nn.Module, outputs: list[torch.Tensor]) -> None:
+    for name, parameter in model.named_parameters():
+        registers = parameter.register_hook, parameter.register_post_accumulate_grad_hook
+        if parameter.requires_grad and any(map(_has_hooks, registers)):
+            raise cannot_keep(f"the gradient hook on {name!r}", _REASON)
+    # A module's backward hooks of every kind end up on these nodes.
+    for node in autograd_nodes(output.grad_fn for output in outputs):
+        kind = type(node).__name__
+        if _has_hooks(node.register_hook) or _has_hooks(node.register_prehook):
+            raise cannot_keep(f"a backward hook on a module, or on the node {kind}", _REASON)
+        if isinstance(node, BackwardCFunction) and not _is_ours(node):
+            function = kind.removesuffix("Backward")
+            raise cannot_keep(f"the backward() of the autograd function {function}", _REASON)
+
+
+def _has_hooks(register: Callable[..., RemovableHandle]) -> bool:
+    """PyTorch does not list hooks, but the handle of a new one leads to the others."""
+    with register(lambda *_: None) as handle:
+        return len(handle.hooks_dict_ref() or ()) > 1
+
+
+def _is_ours(node: Any) -> bool:
+    return "l2norm" in type(node).__name__ or node._forward_cls.__module__.startswith("l2norm.")

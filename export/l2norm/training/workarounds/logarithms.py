@@ -1,0 +1,62 @@
+"""Logarithms of probabilities, which the binary losses take and which saturate in float32."""
+
+import numpy as np
+import onnx_ir as ir
+
+from l2norm.graph.nodes import made_by
+from l2norm.training.workarounds.activations import sigmoid, softplus
+from l2norm.training.workarounds.editing import Editor
+
+# What may lie between a sigmoid and its logarithm, as in log(1 - p.squeeze().clamp(...)).
+_ON_THE_WAY = (
+    *("Add", "Clip", "Max", "Min", "Neg", "Sub"),
+    *("Cast", "Concat", "Flatten", "Gather", "Reshape", "Slice", "Squeeze", "Transpose"),
+    *("Identity", "Unsqueeze"),
+)
+_SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
+
+
+def steady_logarithms(graph: ir.Graph) -> None:
+    seen: set[ir.Value] = set()
+    for node in [node for node in graph if made_by(node.outputs[0], "Log")]:
+        op, (probability,) = Editor(node), node.inputs
+        assert probability is not None
+        is_floored = any(reader.op_type in ("Clip", "Max") for reader in node.successors())
+        if not is_floored and (exact := _from_logit(op, probability)):
+            op.become("Neg", exact)
+            continue
+        _sharpen_sigmoids(probability, seen)
+        if is_floored:
+            # BCELoss floors log(0) at -100, and the floor's zero gradient would be divided by 0.
+            is_zero = op("Less", op("Abs", probability), _SMALLEST_NORMAL)
+            finite = op("Log", op("Where", is_zero, 1.0, probability))
+            op.become("Where", is_zero, -np.inf, finite)
+
+
+def _from_logit(op: Editor, probability: ir.Value) -> ir.Value | None:
+    """-log(probability), if that is sigmoid(x) or 1 - sigmoid(x)."""
+    if source := made_by(probability, "Sigmoid"):
+        return softplus(op, op("Neg", *source.inputs))
+    if difference := made_by(probability, "Sub"):
+        one, other = difference.inputs
+        if one and other and _is_one(one) and (source := made_by(other, "Sigmoid")):
+            return softplus(op, *source.inputs)
+    return None
+
+
+def _is_one(value: ir.Value) -> bool:
+    tensor = ir.convenience.get_const_tensor(value)
+    return tensor is not None and tensor.numpy().tolist() in (1, [1])
+
+
+def _sharpen_sigmoids(probability: ir.Value, seen: set[ir.Value]) -> None:
+    pending: list[ir.Value | None] = [probability]
+    while pending:
+        if (value := pending.pop()) is None or value in seen:
+            continue
+        seen.add(value)
+        if node := made_by(value, "Sigmoid"):
+            op = Editor(node)
+            op.become("Identity", sigmoid(op, *node.inputs))
+        elif node := made_by(value, *_ON_THE_WAY):
+            pending.extend(node.inputs)
