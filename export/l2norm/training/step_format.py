@@ -22,6 +22,8 @@ NEXT = "next/"
 GRADIENT = "gradient/"
 STEPS = "optimizer/steps"
 LEARNING_RATES = "optimizer/learning_rates"
+# A step with this key in its metadata may be given the same memory for NAME and next/NAME.
+IN_PLACE = "l2norm_in_place"
 
 _VERSION_KEY = "l2norm_state_version"
 _STATE = "state/"

@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
 
+from l2norm.training.step import batch_norm, masks
+from l2norm.training.step.faster import placeholders
+
 aten = torch.ops.aten
 Ints = Sequence[int]
 _PRIME = 2**31 - 1
@@ -18,7 +21,6 @@ _PRIME = 2**31 - 1
 _LABEL_LOSSES = [aten.nll_loss_forward.default, aten.nll_loss2d_forward.default]
 _WITH_SAVED_OUTPUTS = [
     aten.log_sigmoid_forward,
-    aten.native_batch_norm,
     aten._native_batch_norm_legit,
     aten._native_batch_norm_legit_no_training,
     aten.native_group_norm,
@@ -37,6 +39,11 @@ def _per_axis(values: Ints, count: int) -> list[int]:
     return list(values) * (count // len(values))
 
 
+def _has_fixed_positions(*maps: Tensor) -> bool:
+    """The fast forms need all sizes but the batch's to be known."""
+    return all(isinstance(size, int) and size > 0 for map_ in maps for size in map_.shape[1:])
+
+
 def _input_gradient(
     dy: Tensor, x: Tensor, weight: Tensor, stride: Ints, padding: Ints, dilation: Ints, groups: int
 ) -> Tensor:
@@ -53,7 +60,10 @@ def _input_gradient(
 def _weight_gradient(
     dy: Tensor, x: Tensor, weight: Tensor, stride: Ints, padding: Ints, dilation: Ints, groups: int
 ) -> Tensor:
-    """dy as a filter over x, with the batch as the channels that are summed."""
+    if _has_fixed_positions(x, dy, weight):
+        taps = weight.shape[2:]
+        return placeholders.weight_gradient(dy, x, taps, stride, padding, dilation, groups)
+    # dy as a filter over x, with the batch as the channels that are summed.
     signal = x.unflatten(1, (groups, -1)).transpose(0, 2).flatten(1, 2)
     result = aten.convolution(
         signal,
@@ -96,9 +106,12 @@ def _convolution_backward(
 
 
 def _max_pool_backward(rank: int, dy: Tensor, x: Tensor, *geometry_and_indices: Any) -> Tensor:
-    zeros, indices, dy = (
-        tensor.flatten(-rank) for tensor in (torch.zeros_like(x), geometry_and_indices[-1], dy)
-    )
+    size, stride, padding, dilation, ceil_mode, indices = geometry_and_indices
+    geometry = [_per_axis(v, rank) for v in (size, stride or size, padding, dilation)]
+    is_small = math.prod(geometry[0]) <= placeholders.LARGEST_POOL
+    if is_small and x.dim() == rank + 2 and _has_fixed_positions(x, dy):
+        return placeholders.max_pool_gradient(dy, x, *geometry, int(ceil_mode))
+    zeros, indices, dy = (tensor.flatten(-rank) for tensor in (torch.zeros_like(x), indices, dy))
     return zeros.scatter_add(-1, indices, dy).view(x.shape)
 
 
@@ -135,6 +148,24 @@ def _adaptive_pool_backward(dy: Tensor, x: Tensor) -> Tensor:
     return _pooled_back(dy, x, lambda eye, axis: torch.adaptive_avg_pool1d(eye, dy.shape[axis]))
 
 
+def _padded(dy: Tensor, axis: int, before: int, after: int) -> Tensor:
+    """In place of a scatter into zeros, which ONNX Runtime does one element at a time."""
+    return aten.constant_pad_nd(dy, [0, 0] * (dy.dim() - 1 - axis % dy.dim()) + [before, after])
+
+
+def _select_backward(dy: Tensor, sizes: Ints, axis: int, index: int) -> Tensor:
+    index = index + sizes[axis] if index < 0 else index
+    return _padded(dy.unsqueeze(axis), axis, index, sizes[axis] - index - 1)
+
+
+def _slice_backward(dy: Tensor, sizes: Ints, axis: int, start: int, end: int, step: int) -> Tensor:
+    if step != 1 or not isinstance(start, int):
+        return aten.slice_scatter(dy.new_zeros(sizes), dy, axis, start, end, step)
+    size = sizes[axis]
+    before = torch.sym_max(size + start, 0) if start < 0 else torch.sym_min(size, start)
+    return _padded(dy, axis, before, size - before - dy.shape[axis])
+
+
 def _embedding_backward(
     dy: Tensor, indices: Tensor, rows: int, padding_index: int, by_frequency: bool
 ) -> Tensor:
@@ -164,18 +195,26 @@ class _Dropout:
         self._steps = steps
         self._streams = itertools.count(torch.initial_seed() % _PRIME)
 
-    def _keep(self, like: Tensor, probability: float) -> Tensor:
+    def _odd_numbers(self, count: int) -> Tensor:
         key = (self._steps() * 1_103_515_245 + next(self._streams) * 506_952_113) % _PRIME
         key = (key * key + 12_345) % _PRIME
-        bits = (torch.arange(math.prod(like.shape)) * 742_938_285 + key) % _PRIME
+        bits = (torch.arange(count) * 742_938_285 + key) % _PRIME
         for _ in range(2):
             bits = (bits * bits + key) % _PRIME
-        return (bits < round(probability * _PRIME)).view(like.shape)
+        return (2 * bits - _PRIME).int()
+
+    def _keep(self, like: Tensor, probability: float) -> Tensor:
+        """Hashing is slow, so only rows and columns are hashed. Their products wrap at 32 bits."""
+        *rows, columns = like.shape or [1]
+        bits = self._odd_numbers(math.prod(rows)).unsqueeze(1) * self._odd_numbers(columns)
+        if probability == 1:
+            return torch.ones_like(like, dtype=torch.bool)
+        return (bits < int(probability * 2**32) - 2**31).view(like.shape)
 
     def dropout(self, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
         p = 0.0 if train is False else p
         keep = self._keep(x, 1 - p)
-        return x * keep * (1 / (1 - p) if p < 1 else 0), keep
+        return x * (keep.to(x.dtype) * (1 / (1 - p) if p < 1 else 0)), keep
 
     def bernoulli_(self, x: Tensor, p: float = 0.5, *, generator: None = None) -> Tensor:
         return x.copy_(self._keep(x, p))
@@ -185,17 +224,23 @@ def table(steps: Callable[[], Tensor]) -> dict[Any, Callable[..., Any]]:
     """The decompositions for one trace. `steps` gives the step count inside that trace."""
     random = _Dropout(steps)
     # Other forward operators stay whole, since the exporter has fused nodes for many of them.
-    known = {**core_aten_decompositions(), **get_decompositions([aten.native_batch_norm_backward])}
+    known = core_aten_decompositions()
     return {
         **{op: function for op, function in known.items() if "backward" in op.name()},
         **FORWARD,
         **get_decompositions(_WITH_SAVED_OUTPUTS),
         **{op: _checking_labels(loss) for op, loss in get_decompositions(_LABEL_LOSSES).items()},
+        **masks.GRADIENTS,
+        aten.native_batch_norm.default: batch_norm.forward,
+        aten._native_batch_norm_legit.default: batch_norm.forward,
+        aten.native_batch_norm_backward.default: batch_norm.backward,
         aten.convolution_backward.default: _convolution_backward,
         aten.max_pool2d_with_indices_backward.default: partial(_max_pool_backward, 2),
         aten.max_pool3d_with_indices_backward.default: partial(_max_pool_backward, 3),
         aten.avg_pool2d_backward.default: _average_pool_backward,
         aten._adaptive_avg_pool2d_backward.default: _adaptive_pool_backward,
+        aten.select_backward.default: _select_backward,
+        aten.slice_backward.default: _slice_backward,
         aten.embedding_dense_backward.default: _embedding_backward,
         aten.native_dropout.default: random.dropout,
         aten.bernoulli_.float: random.bernoulli_,

@@ -17,7 +17,15 @@ from l2norm.exporter.state import preserved
 from l2norm.graph import Report, Site, fuse_model, our_nodes, save_model
 from l2norm.staging import staged
 from l2norm.training import step_format
-from l2norm.training.step import check, decompositions, progress, substitution, translation
+from l2norm.training.step import (
+    check,
+    decompositions,
+    faster,
+    in_place,
+    progress,
+    substitution,
+    translation,
+)
 from l2norm.training.step.objective import Objective
 from l2norm.training.step.optimizers import Update
 from l2norm.training.step.signature import Signature, Tensors
@@ -61,6 +69,8 @@ def export_step(
         begin("Translating the step to ONNX")
         step = _translated(graph, signature, list(signature.examples), outputs)
         translation.tidy(step)
+        faster.speed_up(step)
+        in_place.order_writes_last(step)
         save_model(step, scratch / step_format.STEP_MODEL, external_data=False)
         begin("Comparing the step with PyTorch")
         check.check_step(scratch / step_format.STEP_MODEL, signature.examples, expected)

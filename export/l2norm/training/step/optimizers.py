@@ -3,7 +3,7 @@
 PyTorch's own keep their step count and learning rate in Python, which a trace would freeze.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,33 +15,75 @@ from l2norm.training import step_format
 from l2norm.training.step.signature import Tensors
 
 
-def _sgd(options: Mapping[str, Any], gradient: Tensor, slots: Tensors, count: Tensor) -> Tensor:
-    if not options["momentum"]:
-        return gradient
-    added = gradient
-    if options["dampening"]:
-        added = torch.where(count == 1, gradient, gradient * (1 - options["dampening"]))
-    velocity = slots["momentum_buffer"] = slots["momentum_buffer"] * options["momentum"] + added
-    return gradient + options["momentum"] * velocity if options["nesterov"] else velocity
+class _Rule:
+    """One step of the weights that share options, a step count and a type.
+
+    Each operation on a weight is a pass over its memory, so the scalars are combined here, once.
+    """
+
+    def __init__(
+        self, options: Mapping[str, Any], rate: Tensor, count: Tensor, dtype: torch.dtype
+    ) -> None:
+        self._options = options
+        self._rate = rate.to(dtype)
+        self._shrinkage = (1 - rate * options["weight_decay"]).to(dtype)
+
+    def apply(self, weight: Tensor, gradient: Tensor, slots: Tensors) -> Tensor:
+        """The new weight. `slots` takes up the new slots."""
+        decay = self._options["weight_decay"]
+        if self._options["maximize"]:
+            gradient = -gradient
+        if decay and self._options.get("decoupled_weight_decay"):
+            weight = weight * self._shrinkage
+        elif decay:
+            gradient = gradient + weight * decay
+        return weight - self._direction(gradient, slots) * self._rate
+
+    def _direction(self, gradient: Tensor, slots: Tensors) -> Tensor:
+        raise NotImplementedError
 
 
-def _adam(options: Mapping[str, Any], gradient: Tensor, slots: Tensors, count: Tensor) -> Tensor:
-    betas = [float(beta) for beta in options["betas"]]
-    for slot, sample, beta in zip(_MOMENTS, (gradient, gradient * gradient), betas, strict=True):
-        slots[slot] = slots[slot] + (sample - slots[slot]) * (1 - beta)
-    mean, square = (slots[slot] for slot in _MOMENTS)
-    if options["amsgrad"]:
-        square = slots["max_exp_avg_sq"] = torch.maximum(slots["max_exp_avg_sq"], square)
-    # In float64: 1 - 0.999 has only four good digits in float32.
-    mean_bias, square_bias = (
-        1 - torch.tensor(betas, dtype=torch.float64) ** count.double()
-    ).unbind()
-    spread = square.sqrt() * (mean_bias / square_bias.sqrt()).to(square.dtype)
-    return mean / (spread + (mean_bias * options["eps"]).to(square.dtype))
+class _Sgd(_Rule):
+    def __init__(
+        self, options: Mapping[str, Any], rate: Tensor, count: Tensor, dtype: torch.dtype
+    ) -> None:
+        super().__init__(options, rate, count, dtype)
+        self._share = 1 - (count > 1).to(dtype) * options["dampening"]
+
+    def _direction(self, gradient: Tensor, slots: Tensors) -> Tensor:
+        if not (momentum := self._options["momentum"]):
+            return gradient
+        added = gradient * self._share if self._options["dampening"] else gradient
+        velocity = slots["momentum_buffer"] = slots["momentum_buffer"] * momentum + added
+        return gradient + momentum * velocity if self._options["nesterov"] else velocity
+
+
+class _Adam(_Rule):
+    def __init__(
+        self, options: Mapping[str, Any], rate: Tensor, count: Tensor, dtype: torch.dtype
+    ) -> None:
+        super().__init__(options, rate, count, dtype)
+        # In float64: 1 - 0.999 has only four good digits in float32.
+        betas = torch.tensor([float(beta) for beta in options["betas"]], dtype=torch.float64)
+        self._kept, self._added = betas.to(dtype).unbind(), (1 - betas).to(dtype).unbind()
+        mean_bias, square_bias = (1 - betas ** count.double()).unbind()
+        self._rate = (rate * square_bias.sqrt() / mean_bias).to(dtype)
+        self._epsilon = (square_bias.sqrt() * options["eps"]).to(dtype)
+
+    def _direction(self, gradient: Tensor, slots: Tensors) -> Tensor:
+        samples = gradient, gradient * gradient
+        for slot, sample, kept, added in zip(
+            _MOMENTS, samples, self._kept, self._added, strict=True
+        ):
+            slots[slot] = slots[slot] * kept + sample * added
+        mean, square = (slots[slot] for slot in _MOMENTS)
+        if self._options["amsgrad"]:
+            square = slots["max_exp_avg_sq"] = torch.maximum(slots["max_exp_avg_sq"], square)
+        return mean / (square.sqrt() + self._epsilon)
 
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-_DIRECTIONS = {torch.optim.SGD: _sgd, torch.optim.Adam: _adam, torch.optim.AdamW: _adam}
+_RULES = {torch.optim.SGD: _Sgd, torch.optim.Adam: _Adam, torch.optim.AdamW: _Adam}
 
 
 def _slot_names(options: Mapping[str, Any]) -> tuple[str, ...]:
@@ -62,13 +104,13 @@ class Update:
     """An optimizer's rule, and its state as it is now."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor]) -> None:
-        if type(optimizer) not in _DIRECTIONS:
+        if type(optimizer) not in _RULES:
             raise L2NormError(
                 f"the optimizer must be torch.optim's SGD, Adam or AdamW, got {type(optimizer)}"
             )
         if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
             raise L2NormError("the optimizer has step hooks, which an exported step cannot run")
-        self._direction: Callable[..., Tensor] = _DIRECTIONS[type(optimizer)]
+        self._rule: type[_Rule] = _RULES[type(optimizer)]
         rates = [float(group["lr"]) for group in optimizer.param_groups]
         self.state = {
             step_format.STEPS: torch.tensor(0),
@@ -96,22 +138,14 @@ class Update:
         """The part of the state that one step changes."""
         steps = state[step_format.STEPS] + 1
         changed = {step_format.STEPS: steps}
+        rules: dict[tuple[int, int, torch.dtype], _Rule] = {}
         for name, gradient in gradients.items():
             member, weight = self.members[name], state[name]
-            rate, decay = (
-                state[step_format.LEARNING_RATES][member.group],
-                member.options["weight_decay"],
-            )
-            if member.options["maximize"]:
-                gradient = -gradient
-            if decay and member.options.get("decoupled_weight_decay"):
-                weight = weight * (1 - rate * decay).to(weight.dtype)
-            elif decay:
-                gradient = gradient + weight * decay
+            if (kind := (member.group, member.earlier_steps, weight.dtype)) not in rules:
+                rate = state[step_format.LEARNING_RATES][member.group]
+                count = steps + member.earlier_steps
+                rules[kind] = self._rule(member.options, rate, count, weight.dtype)
             slots = {slot: state[key] for slot, key in member.slots.items()}
-            direction = self._direction(
-                member.options, gradient, slots, steps + member.earlier_steps
-            )
-            changed[name] = weight - direction * rate.to(weight.dtype)
+            changed[name] = rules[kind].apply(weight, gradient, slots)
             changed.update((key, slots[slot]) for slot, key in member.slots.items())
         return changed

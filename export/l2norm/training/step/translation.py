@@ -11,7 +11,7 @@ from torch import fx
 
 from l2norm.errors import L2NormError
 from l2norm.torch.onnx_translations import TRANSLATIONS
-from l2norm.training.step import lowering
+from l2norm.training.step import faster, lowering
 
 aten = torch.ops.aten
 _COPIES = {op.default for op in (aten.alias, aten.clone, aten.detach, aten._to_copy)}
@@ -26,7 +26,7 @@ def translate(graph: fx.GraphModule) -> ir.Model:
     _drop_copies(graph.graph)
     constants = _constants_to_inputs(graph)
     try:
-        model = lowering.lower(graph, TRANSLATIONS)
+        model = lowering.lower(graph, {**TRANSLATIONS, **faster.TRANSLATIONS})
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().split("\n\n")[0]
         raise UntranslatableError(f"PyTorch cannot export the model: {cause}") from error

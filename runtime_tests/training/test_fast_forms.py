@@ -1,0 +1,191 @@
+"""Each form that a step uses for speed gives autograd's values and gradients."""
+
+import copy
+from functools import partial
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from l2norm import L2NormError
+from l2norm.training import Trainer, export_step, step_format
+from runtime_tests.training.models import Branches, gradients_of, operators_in
+
+pytestmark = pytest.mark.every_onnxruntime
+
+
+def export(model, x, folder, **options):
+    defaults = {"loss": torch.sum, "optimizer": torch.optim.AdamW(model.parameters(), 0.01)}
+    export_step(model, x, folder, **{**defaults, **options})
+    return operators_in(folder / step_format.STEP_MODEL)
+
+
+def assert_autograds(model, x, folder):
+    """With no library of ours, as ONNX Runtime alone would run the file."""
+    session = onnxruntime.InferenceSession(folder / step_format.STEP_MODEL)
+    feeds = {"input_0": x.numpy(), **Trainer(folder).state}
+    twin = copy.deepcopy(model)
+    gradients = gradients_of(twin, loss := twin(x).sum())
+    expected = {step_format.GRADIENT + name: value for name, value in gradients.items()}
+    expected |= {step_format.NEXT + name: value.numpy() for name, value in twin.named_buffers()}
+    expected[step_format.LOSS] = loss.detach().numpy()
+    # The exporter rounds Python's numbers, such as an epsilon, to float32.
+    share = 2e-5 if x.dtype == torch.float32 else 2e-7
+    for name, actual in zip(expected, session.run(list(expected), feeds), strict=True):
+        limit = share * np.abs(expected[name]).max()
+        np.testing.assert_allclose(actual, expected[name], rtol=0, atol=limit, err_msg=name)
+
+
+def check_branches(functions, shape, folder, dtype=torch.float32):
+    model = Branches(shape, functions).to(dtype)
+    operators = export(model, torch.randn(3, *shape, dtype=dtype), folder)
+    onnx.checker.check_model(folder / step_format.STEP_MODEL, full_check=True)
+    for batch in 1, 5:
+        assert_autograds(model, torch.randn(batch, *shape, dtype=dtype), folder)
+    return operators
+
+
+@pytest.mark.parametrize(
+    ("positions", "dtype"),
+    [((19,), torch.float32), ((9, 6), torch.float32), ((7, 8), torch.float64), ((5, 4, 6), None)],
+)
+def test_convolutions(positions, dtype, tmp_path):
+    rank = len(positions)
+    plain, transposed = (getattr(nn, f"{kind}{rank}d") for kind in ("Conv", "ConvTranspose"))
+    plain, transposed = partial(plain, 16), partial(transposed, 16)
+    functions = {
+        "pointwise": plain(5, 1),
+        "pointwise_with_stride_and_padding": plain(5, 1, 2, 1, bias=False),
+        "winograd": plain(17, 3, padding=1),
+        "by_tap": plain(16, (3, 2, 1)[:rank], padding=(2, 0, 1)[:rank], dilation=(2, 1, 1)[:rank]),
+        "strided": plain(6, (3, 2, 3)[:rank], (2, 3, 1)[:rank], 1),
+        "grouped": plain(12, 2, dilation=2, groups=4),
+        "depthwise": plain(16, 3, padding=1, groups=16),
+        "depthwise_with_all_options": plain(32, 3, 2, 3, 2, 16),
+        "transposed": transposed(6, 3, 2, 1, 1, groups=2),
+        "transposed_winograd": transposed(16, 3),
+    }
+    operators = check_branches(functions, (16, *positions), tmp_path, dtype or torch.float32)
+    assert operators["Conv"] + operators["ConvTranspose"] == 0
+
+
+def test_pools_slices_and_activations_between_convolutions(tmp_path):
+    def after_convolution(*layers):
+        return nn.Sequential(nn.Conv2d(4, 4, 1), *layers)
+
+    class Gated(nn.Conv2d):
+        def forward(self, x):
+            y = super().forward(x)
+            return y * y.mean((2, 3), keepdim=True).sigmoid() + y.sum((0, 2, 3))[:, None, None] / 99
+
+    frozen = nn.BatchNorm2d(4).eval()
+    frozen.running_mean.normal_()
+    functions = {
+        "overlapping_pool": after_convolution(nn.MaxPool2d(3, 2, 1)),
+        "ragged_pool": nn.MaxPool2d((2, 3), dilation=(2, 1), ceil_mode=True),
+        "large_pool": nn.MaxPool2d(6),
+        "tied_pool": lambda x: F.max_pool2d(x - x.detach() + x.detach().round(), 3, 1),
+        "pool_1d": lambda x: F.max_pool1d(x[:, 0], 2),
+        "pool_3d": lambda x: F.max_pool3d(x[:, None], 2),
+        "batch_norm": after_convolution(nn.LeakyReLU(0.3), nn.BatchNorm2d(4), nn.ReLU()),
+        "bare_batch_norm": nn.BatchNorm2d(4, affine=False, track_running_stats=False),
+        "frozen_batch_norm": after_convolution(frozen, nn.Hardtanh(-0.5, 0.2)),
+        "gated": Gated(4, 3, 3),
+        "hard": lambda x: F.hardswish(3 * x) + F.hardsigmoid(3 * x) + F.relu6(5 * x),
+        "infinite_slope_where_masked": lambda x: (x.relu() * (x.detach() > 0.5) + x.relu()).sqrt(),
+        "slices": lambda x: x[:, -1, 2:-1, -20:4].sum() + x[1:, 1:, -3:, 5:99].sum() / 9,
+        "strided_slice": lambda x: x[..., 1::3],
+    }
+    check_branches(functions, (4, 7, 8), tmp_path)
+
+
+def test_a_map_whose_size_varies_keeps_onnxs_convolution(tmp_path):
+    model = nn.Sequential(nn.Conv1d(2, 4, 3, 2), nn.MaxPool1d(2), nn.Conv1d(4, 3, 2), nn.Tanh())
+    axes = {"input_0": {0: "batch", 2: "length"}}
+    assert export(model, torch.randn(3, 2, 21), tmp_path, dynamic_axes=axes)["Conv"]
+    assert_autograds(model, torch.randn(2, 2, 30), tmp_path)
+
+
+class Tokens(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Embedding(5, 4), nn.BatchNorm1d(4), nn.Linear(4, 3))
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+@pytest.fixture(scope="module")
+def tokens(tmp_path_factory):
+    folder, batch = tmp_path_factory.mktemp("step"), (torch.arange(4), torch.tensor([0, 1, 2, 0]))
+    export(Tokens(), batch[0], folder, loss=F.cross_entropy, targets=batch[1])
+    return folder, batch
+
+
+def assert_same(state, other):
+    np.testing.assert_equal(dict(state), dict(other))
+
+
+def test_a_step_in_place_equals_one_into_new_memory_and_holds_no_second_copy(tokens):
+    folder, (x, labels) = tokens
+    trainer, session = Trainer(folder), onnxruntime.InferenceSession(folder / "step_model.onnx")
+    state = dict(Trainer(folder).state)
+    names = [output.name for output in session.get_outputs() if output.name.startswith("next/")]
+    places = []
+    for _ in range(3):
+        trainer.step(x, labels)
+        places.append([array.ctypes.data for array in trainer.state.data.values()])
+        results = session.run(names, {"input_0": x.numpy(), "target_0": labels.numpy(), **state})
+        state |= {name[len("next/") :]: r for name, r in zip(names, results, strict=True)}
+    assert places[0] == places[2]
+    assert_same(trainer.state, state)
+
+
+def test_a_step_that_fails_late_has_written_nothing(tokens):
+    folder, (x, labels) = tokens
+    trainer, twin = Trainer(folder), Trainer(folder)
+    trainer.step(x, labels), twin.step(x, labels)
+    with pytest.raises(L2NormError):
+        trainer.step(x, labels + 7)
+    assert trainer.step(x[:3], labels[:3]) == twin.step(x[:3], labels[:3])
+    assert_same(trainer.state, twin.state)
+
+
+def test_a_step_leaves_the_callers_arrays_alone_and_sees_their_changes(tokens):
+    folder, batch = tokens
+    trainer = Trainer(folder)
+    first = trainer.step(*batch)
+    kept, rates = trainer.state.copy(), trainer.learning_rates
+    before = copy.deepcopy(kept)
+    second = trainer.step(*batch)
+    assert second < first
+    assert_same(kept, before)
+    trainer.state.update(kept)
+    assert trainer.step(*batch) == second
+    assert_same(kept, before)
+
+    rates[...] = 0
+    trainer.state["layers.2.weight"][...] = 0
+    trainer.state["layers.2.bias"] = np.zeros(6, np.float32)[::2]
+    assert [trainer.step(*batch) for _ in range(2)] == pytest.approx([np.log(3)] * 2)
+    trainer.state["layers.2.bias"] = np.zeros(2, np.float32)
+    with pytest.raises(L2NormError, match=r"layers\.2\.bias"):
+        trainer.step(*batch)
+
+
+def test_buffers_that_trade_places_are_not_written_over_each_other(tmp_path):
+    class Swapping(nn.Linear):
+        def forward(self, x):
+            self.a, self.b = self.b, self.a
+            return super().forward(x) * self.a
+
+    model = Swapping(2, 2)
+    model.register_buffer("a", torch.ones(2)), model.register_buffer("b", torch.zeros(2))
+    export(model, torch.ones(3, 2), tmp_path)
+    trainer = Trainer(tmp_path)
+    trainer.step(np.ones((3, 2)))
+    assert (trainer.state["a"].tolist(), trainer.state["b"].tolist()) == ([0, 0], [1, 1])
