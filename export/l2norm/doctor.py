@@ -20,6 +20,7 @@ _ONNX_RUNTIMES = {
     "onnxruntime-gpu": "gpu",
     "onnxruntime-training-cpu": "train",
 }
+_NEEDS_A_GPU = "needs an NVIDIA GPU and its driver"
 
 
 @dataclass(frozen=True)
@@ -122,15 +123,20 @@ def _training_api() -> Finding:
 
 
 def _cuda() -> Iterator[Finding]:
-    if cuda.is_built():
-        yield Finding("CUDA kernels", "ok", "built")
-    else:
+    if not cuda.is_built():
         yield Finding("CUDA kernels", "missing", "not built", cuda.REMEDY)
+    elif (obstacle := cuda.why_unavailable()) == cuda.NO_GPU:
+        yield Finding("CUDA kernels", "missing", "built, but there is no GPU", _NEEDS_A_GPU)
+    elif obstacle:
+        fix = "update NVIDIA's driver, or reinstall l2norm with CUDAARCHS set for this GPU"
+        yield Finding("CUDA kernels", "broken", f"built, but cannot run: {obstacle}", fix)
+    else:
+        yield Finding("CUDA kernels", "ok", "built for this GPU and driver")
     if devices := cuda.devices():
         names = ("{} (sm_{}{})".format(device.name, *device.capability) for device in devices)
         yield Finding("GPU", "ok", ", ".join(names))
     else:
-        yield Finding("GPU", "missing", "none found", "needs an NVIDIA GPU and its driver")
+        yield Finding("GPU", "missing", "none found", _NEEDS_A_GPU)
 
 
 def _tensorrt() -> Iterator[Finding]:

@@ -6,6 +6,7 @@ import pytest
 
 from l2norm import doctor, spec
 from l2norm.cli import app
+from l2norm.native import cuda
 from runtime_tests.cli.running import chain, error_of, run, run_json, run_process, write
 
 COMMANDS = [command.callback.__name__ for command in app.registered_commands]
@@ -117,6 +118,15 @@ def test_doctor_runs_the_kernel_and_has_a_fix_for_all_that_is_missing():
     assert all(bool(entry["fix"]) == (entry["status"] != "ok") for entry in found.values())
     shown = run("doctor").stdout
     assert all(entry["fix"] in shown for entry in found.values())
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "status"), [(None, "ok"), (cuda.NO_GPU, "missing"), ("an old driver", "broken")]
+)
+def test_doctor_calls_the_cuda_kernels_ok_only_if_they_can_run(monkeypatch, obstacle, status):
+    monkeypatch.setattr(cuda, "is_built", lambda: True)
+    monkeypatch.setattr(cuda, "why_unavailable", lambda: obstacle)
+    assert findings(status=int(status == "broken"))["CUDA kernels"]["status"] == status
 
 
 def test_doctor_finds_two_onnx_runtimes(monkeypatch):

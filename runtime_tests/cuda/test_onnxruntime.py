@@ -1,6 +1,10 @@
 """Registering our library must never pull a node off an accelerator."""
 
+import sys
+from types import SimpleNamespace
+
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -11,8 +15,9 @@ from l2norm.ort import providers
 from l2norm.ort.providers import CPU, CPU_LIBRARY, CUDA, CUDA_LIBRARY
 from runtime_tests import builds
 
-TENSORRT, DML, COREML, AZURE = (
-    f"{name}ExecutionProvider" for name in ("Tensorrt", "Dml", "CoreML", "Azure")
+TENSORRT, DML, COREML, AZURE, WEBGPU, RTX = (
+    f"{name}ExecutionProvider"
+    for name in ("Tensorrt", "Dml", "CoreML", "Azure", "WebGpu", "NvTensorRTRTX")
 )
 GPU_WHEEL = [TENSORRT, CUDA, CPU]
 MODEL = operator_model(spec.FORWARD, "float32", (1, 2), spec.Attributes())
@@ -21,8 +26,9 @@ HUGE = {"X": np.array([[3e30, 4e30]], np.float32)}
 
 
 def pretend(monkeypatch, gpu=True, built=True, obstacle=None):
-    monkeypatch.setattr(cuda, "devices", lambda: [cuda.Device("a GPU", (9, 0))] * gpu)
-    monkeypatch.setattr(cuda, "why_unavailable", lambda: obstacle)
+    monkeypatch.setattr(
+        cuda, "why_unavailable_to_a_child", lambda: obstacle if gpu else cuda.NO_GPU
+    )
     monkeypatch.setattr(providers, "find_library", lambda name: built)
 
 
@@ -34,6 +40,11 @@ def pretend(monkeypatch, gpu=True, built=True, obstacle=None):
         (None, GPU_WHEEL, {}, CUDA_LIBRARY),
         (None, GPU_WHEEL, {"gpu": False}, CPU_LIBRARY),
         (None, [DML, CPU], {}, None),
+        (None, [AZURE, CPU, WEBGPU], {}, None),
+        (None, [*GPU_WHEEL, RTX], {}, None),
+        ([WEBGPU], [AZURE, CPU, WEBGPU], {}, None),
+        ([CPU], [AZURE, CPU, WEBGPU], {}, CPU_LIBRARY),
+        ([CUDA], [*GPU_WHEEL, RTX], {}, CUDA_LIBRARY),
         ([CPU, CUDA], GPU_WHEEL, {}, CPU_LIBRARY),
         ([(CUDA, {"device_id": 1}), CPU], GPU_WHEEL, {}, CUDA_LIBRARY),
         ([CUDA, CPU], [AZURE, CPU], {}, CPU_LIBRARY),
@@ -66,17 +77,71 @@ def test_arguments_of_the_wrong_kind_are_named():
         ort.session(MODEL, [CPU])
 
 
-def test_options_with_cpu_kernels_are_refused_for_a_gpu_session(monkeypatch):
+def by_hand(options):
+    options.register_custom_ops_library(ort.library_path())
+
+
+@pytest.mark.every_onnxruntime
+@pytest.mark.parametrize("first", [by_hand, ort.register])
+@pytest.mark.parametrize("second", [by_hand, ort.register])
+def test_registering_twice_is_harmless(first, second):
+    first(options := onnxruntime.SessionOptions())
+    second(options)
+    assert_runs_the_kernel(ort.session(MODEL, options))
+
+
+def test_options_with_cpu_kernels_get_a_warning_for_an_accelerator(monkeypatch):
     options = ort.register(onnxruntime.SessionOptions(), [CPU])
-    pretend(monkeypatch)
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: GPU_WHEEL)
-    with pytest.raises(L2NormError, match="use new options"):
-        ort.session(MODEL, options, [CUDA])
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [DML, CPU])
+    with pytest.warns(UserWarning, match="use new options"):
+        ort.register(options, [DML])
+
+
+def test_a_plugin_that_is_only_among_the_devices_keeps_its_nodes(monkeypatch):
+    monkeypatch.setattr(onnxruntime, "get_ep_devices", lambda: [SimpleNamespace(ep_name=WEBGPU)])
+    options = onnxruntime.SessionOptions()
+    options.set_provider_selection_policy(onnxruntime.OrtExecutionProviderDevicePolicy.PREFER_GPU)
+    model = onnx.ModelProto.FromString(MODEL.SerializeToString())
+    del model.functions[:]
+    with pytest.raises(Exception, match="not a registered function/op"):
+        ort.session(model, options)
+
+
+DRIVER_WITHOUT_A_GPU = """
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+int cuInit(unsigned flags) {
+  FILE* log = fopen(getenv("INITIALISED_IN"), "a");
+  fprintf(log, "%d\\n", getpid());
+  fclose(log);
+  return 100;
+}
+"""
+REGISTER_FOR_CUDA = f"""
+import os, onnxruntime, l2norm
+onnxruntime.get_available_providers = lambda: {GPU_WHEEL}
+for providers in (None, ["{CUDA}"]):
+    l2norm.ort.register(onnxruntime.SessionOptions(), providers)
+print(os.getpid())
+"""
+
+
+def test_register_leaves_cuda_uninitialised_for_forked_workers(tmp_path, monkeypatch):
+    (source := tmp_path / "driver.c").write_text(DRIVER_WITHOUT_A_GPU)
+    builds.run("cc", "-shared", "-fPIC", source, "-o", tmp_path / "libcuda.so.1")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    monkeypatch.setenv("INITIALISED_IN", str(log := tmp_path / "log"))
+    process = builds.run(sys.executable, "-c", REGISTER_FOR_CUDA).split()[-1]
+    (asked,) = log.read_text().split()
+    assert asked != process
 
 
 def test_a_cpu_session_never_asks_for_cuda(monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: GPU_WHEEL)
-    monkeypatch.setattr(cuda, "devices", lambda: pytest.fail("the driver was loaded"))
+    monkeypatch.setattr(
+        cuda, "why_unavailable_to_a_child", lambda: pytest.fail("the driver was loaded")
+    )
     assert_runs_the_kernel(ort.session(MODEL))
     assert "cuda" not in builds.run("nm", "--dynamic", ort.library_path()).lower()
 

@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import os
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -79,6 +81,26 @@ def why_unavailable() -> str | None:
         return NO_GPU
     try:
         check(library().l2norm_cuda_check_device())
-    except L2NormError as error:
+    except (L2NormError, OSError) as error:
         return str(error)
     return None
+
+
+def why_unavailable_to_a_child() -> str | None:
+    """`why_unavailable`, asked in another process.
+
+    Asking initialises CUDA, and workers that are forked after that cannot use the GPU.
+    """
+    return _ask_a_child(os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+@functools.cache
+def _ask_a_child(_visible_devices: str | None) -> str | None:
+    if getattr(sys, "frozen", False):  # sys.executable would start the application again.
+        return "a frozen application cannot ask the driver without initialising CUDA"
+    code = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import why_unavailable as why"
+    command = [sys.executable, "-c", f"{code}; print(why() or '')", *map(str, sys.path)]
+    try:
+        return subprocess.check_output(command, text=True, timeout=60).strip() or None
+    except (OSError, subprocess.SubprocessError) as error:
+        return f"the driver could not be asked: {error}"

@@ -1,7 +1,7 @@
 """Run the operators on our kernels in ONNX Runtime."""
 
 import os
-import threading
+import warnings
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -17,10 +17,8 @@ if TYPE_CHECKING:
 
 __all__ = ["library_path", "register", "session"]
 
-# Session options -> their library. A configuration entry would not do: the options that a session
-# hands back keep their entries but lose their libraries' operators.
-_registered: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
-_lock = threading.Lock()
+# Only to warn: kernels cannot be taken out of options again.
+_holding_kernels: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def library_path(*, cuda: bool = False) -> str:
@@ -44,17 +42,18 @@ def register(
 
     if not isinstance(session_options, onnxruntime.SessionOptions):
         raise L2NormError(f"expected SessionOptions, got {type(session_options).__name__}")
-    wanted = library_for(providers, onnxruntime.get_available_providers())
-    with _lock:
-        registered = _registered.get(session_options)
-        if registered is None and wanted is not None:
-            session_options.register_custom_ops_library(library_path(cuda=wanted == CUDA_LIBRARY))
-            _registered[session_options] = wanted
-        elif wanted not in (registered, CPU_LIBRARY):
-            raise L2NormError(
-                "these session options already hold l2norm's kernels for other execution "
-                "providers, which would take its nodes off the accelerator: use new options"
-            )
+    # Some releases list a provider that is a plugin only among the devices. 1.19 has no plugins.
+    devices = onnxruntime.get_ep_devices() if hasattr(onnxruntime, "get_ep_devices") else []
+    available = [*onnxruntime.get_available_providers(), *(device.ep_name for device in devices)]
+    if wanted := library_for(providers, available):
+        session_options.register_custom_ops_library(library_path(cuda=wanted == CUDA_LIBRARY))
+        _holding_kernels.add(session_options)
+    elif providers and session_options in _holding_kernels:
+        warnings.warn(
+            "these session options already hold l2norm's CPU kernels, which will take its nodes "
+            "off the accelerator: use new options",
+            stacklevel=2,
+        )
     return session_options
 
 

@@ -1,7 +1,7 @@
 """Which of our libraries suits a session's execution providers.
 
 ONNX Runtime gives a node to any provider that has a kernel for it before it considers the node's
-function. So CPU kernels in a GPU session would copy every site's tensor to the host and back. With
+function. So CPU kernels in a GPU session would copy each node's tensor to the host and back. With
 no library, the function's standard ops stay on the GPU.
 """
 
@@ -25,7 +25,10 @@ _BUNDLED = {"CoreMLExecutionProvider", "TensorrtExecutionProvider"}
 def library_for(providers: Providers | None, available: Sequence[str]) -> str | None:
     """`providers` is None if the session may use any that is available."""
     if providers is None:
-        providers = [name for name in available if name not in _BUNDLED]
+        # Plugins are listed after the CPU. Any accelerator may be the session's, so CUDA's
+        # library, which holds CPU kernels too, suits only if there is no other.
+        candidates = set(available) - _BUNDLED - {CPU}
+        providers = sorted(candidates, key=lambda name: name == CUDA)
     for provider in providers:
         name = provider if isinstance(provider, str) else provider[0]
         if name == CPU:
@@ -34,7 +37,6 @@ def library_for(providers: Providers | None, available: Sequence[str]) -> str | 
             continue
         if name != CUDA:
             return None
-        if cuda.devices():
-            is_usable = find_library(CUDA_LIBRARY) and not cuda.why_unavailable()
-            return CUDA_LIBRARY if is_usable else None
+        if (obstacle := cuda.why_unavailable_to_a_child()) != cuda.NO_GPU:
+            return CUDA_LIBRARY if find_library(CUDA_LIBRARY) and not obstacle else None
     return CPU_LIBRARY
