@@ -4,7 +4,6 @@ import importlib.util
 import json
 import os
 import pickle
-import re
 import sys
 import zipfile
 from operator import attrgetter
@@ -17,23 +16,14 @@ import torch
 from torch.export.pt2_archive import PT2ArchiveReader, constants
 
 from l2norm.errors import L2NormError
+from l2norm.file_kinds import HEAD_BYTES, refuse_other_kinds
 
 _FILE_MODULE = "l2norm_source"
 _PICKLED = (
     "it holds pickled objects or compiled code, which would run as it loads. "
     "If you trust the file, pass --allow-pickle"
 )
-_CHECKPOINT = (
-    "it is a checkpoint or another archive, not an exported program: save the model with "
-    "torch.export.save, or name a module:function that builds it"
-)
-_OTHER_FORMATS = {
-    rb"\Z": "it is empty",
-    rb"version https://git-lfs": "it is a Git LFS pointer, not the file itself: run git lfs pull",
-    rb"PK": "it is truncated",
-    rb"\x80": _CHECKPOINT,
-    rb"": "it is not a .pt2 file",
-}
+_ADVICE = "save the model with torch.export.save, or name a module:function that builds it"
 
 
 def load_source(source: str, *, allow_pickle: bool = False) -> tuple[Any, Any, dict[str, Any]]:
@@ -93,15 +83,15 @@ def _load_program(path: Path, allow_pickle: bool) -> torch.export.ExportedProgra
 
 
 def _refuse_other_formats(file: BinaryIO) -> None:
-    head = file.read(64)
-    if zipfile.is_zipfile(file):
-        with zipfile.ZipFile(file) as archive:
-            if not any(name.endswith("/archive_format") for name in archive.namelist()):
-                raise L2NormError(_CHECKPOINT)
-        return
-    for signature, cause in _OTHER_FORMATS.items():
-        if re.match(signature, head):
-            raise L2NormError(cause)
+    head = file.read(HEAD_BYTES)
+    if not head.startswith(b"PK"):
+        refuse_other_kinds(head, _ADVICE)
+        raise L2NormError("it is not a .pt2 file")
+    if not zipfile.is_zipfile(file):
+        raise L2NormError("it is truncated")
+    with zipfile.ZipFile(file) as archive:
+        if not any(name.endswith("/archive_format") for name in archive.namelist()):
+            raise L2NormError(f"it is a checkpoint or another archive, not a .pt2 file: {_ADVICE}")
 
 
 def _refuse_pickled_payloads(file: BinaryIO) -> None:

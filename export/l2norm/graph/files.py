@@ -5,7 +5,6 @@ Nobody can know which models read a weights file, so rewriting a model never cha
 
 import filecmp
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
@@ -17,6 +16,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError, EncodeError
 
 from l2norm.errors import L2NormError
+from l2norm.file_kinds import HEAD_BYTES, refuse_other_kinds
 from l2norm.graph import tensors
 from l2norm.graph.checks import from_proto
 from l2norm.staging import publish, scratch_beside
@@ -25,18 +25,6 @@ MAX_PROTO_BYTES = 2**31 - 1  # protobuf's limit
 _MAX_INLINE_BYTES = 2**31 - 2**28  # leaves room for the graph itself
 _ALIGNMENT = 64
 _WEIGHTS_READ = "l2norm.weights_read"  # in `meta`: each weights file and its stamp at loading
-
-_OTHER_FORMATS = {
-    rb"\Z": "is empty",
-    rb"version https://git-lfs": "is a Git LFS pointer, not the file itself: run git lfs pull",
-    rb"PK\x03\x04": "is a zip archive, such as a PyTorch checkpoint or .pt2 file: export it first",
-    rb"\x80[\x02-\x05]": "is a pickle, such as a PyTorch checkpoint: export it first",
-    rb'.{4}\x00{4}\{"': "is a safetensors checkpoint, which holds no graph: export the model first",
-    rb"\x89HDF": "is an HDF5 checkpoint: convert it to ONNX first",
-    rb"GGUF": "is a GGUF checkpoint, not an ONNX model",
-    rb"[^\x08].{3}ORTM": "is in ONNX Runtime's .ort format: use the .onnx file behind it",
-    rb"\s*<(!DOCTYPE|!doctype|html)": "is a web page, not a model: download the raw file",
-}
 
 
 @contextmanager
@@ -78,10 +66,7 @@ def _read_proto(path: Path) -> onnx.ModelProto:
     if not path.is_file():
         raise L2NormError("it is a folder or a device, not a file")
     with path.open("rb") as file:
-        head = file.read(64)
-    for signature, cause in _OTHER_FORMATS.items():
-        if re.match(signature, head, re.DOTALL):
-            raise L2NormError(f"it {cause}")
+        refuse_other_kinds(file.read(HEAD_BYTES), "export the model to ONNX first")
     if size > MAX_PROTO_BYTES:
         raise L2NormError("it is over 2 GB, the limit of ONNX: larger weights go in external data")
     try:
