@@ -10,12 +10,12 @@ from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any, BinaryIO
-from unittest import mock
 
 import torch
 from torch.export.pt2_archive import PT2ArchiveReader, constants
 
 from l2norm.errors import L2NormError
+from l2norm.exporter.state import restored
 from l2norm.file_kinds import HEAD_BYTES, refuse_other_kinds
 
 _FILE_MODULE = "l2norm_source"
@@ -68,7 +68,7 @@ def _import(where: str) -> ModuleType:
 
 def _load_program(path: Path, allow_pickle: bool) -> torch.export.ExportedProgram:
     try:
-        with path.open("rb") as file, mock.patch.dict(os.environ):
+        with path.open("rb") as file, restored(os.environ):
             _refuse_other_formats(file)
             if not allow_pickle:
                 _refuse_pickled_payloads(file)

@@ -1,10 +1,24 @@
 """Keep a model and PyTorch as they were while the model runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
-from unittest import mock
+from typing import Any
 
 import torch
+
+from l2norm.torch.internals import buffer_table
+
+
+@contextmanager
+def restored(mapping: MutableMapping[str, Any]) -> Iterator[None]:
+    """Undo at the end whatever was added, changed or removed."""
+    before = dict(mapping)
+    try:
+        yield
+    finally:
+        for key in mapping.keys() - before.keys():
+            del mapping[key]
+        mapping.update(before)
 
 
 @contextmanager
@@ -19,9 +33,9 @@ def preserved(model: object) -> Iterator[None]:
         copies: dict[int, torch.Tensor] = {}
         for module in list(model.modules()) if isinstance(model, torch.nn.Module) else ():
             undo.callback(setattr, module, "training", module.training)
-            undo.enter_context(mock.patch.dict(vars(module)))
-            if isinstance(module._buffers, dict):  # A scripted module cannot gain buffers.
-                undo.enter_context(mock.patch.dict(module._buffers))
+            undo.enter_context(restored(vars(module)))
+            if isinstance(buffers := buffer_table(module), dict):  # A scripted one cannot gain any.
+                undo.enter_context(restored(buffers))
             for name, buffer in list(module.named_buffers("", False, remove_duplicate=False)):
                 undo.callback(setattr, module, name, buffer)
                 setattr(module, name, copies.setdefault(id(buffer), buffer.clone()))

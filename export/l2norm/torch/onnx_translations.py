@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.onnx import symbolic_helper
 
 from l2norm import spec
 from l2norm.torch import kernels, ops
@@ -77,7 +76,6 @@ def symbolic_node(x: Tensor, scale: Tensor | None, axes: Sequence[int], *epsilon
     )
 
 
-@symbolic_helper.parse_args("v", "v", "is", "f", "f", "f")
 def _torchscript_node(
     graph: Any,
     x: Any,
@@ -98,4 +96,11 @@ def _torchscript_node(
     return graph.op(f"{spec.DOMAIN}::{op_type}", *inputs, **attributes).setType(x.type())
 
 
-torch.onnx.register_custom_op_symbolic(ops.FORWARD.name(), _torchscript_node, opset_version=9)
+def _torchscript_translation(graph: Any, *arguments: Any) -> Any:
+    from torch.onnx.symbolic_helper import parse_args
+
+    return parse_args("v", "v", "is", "f", "f", "f")(_torchscript_node)(graph, *arguments)
+
+
+if hasattr(torch.onnx, "register_custom_op_symbolic"):  # PyTorch plans to remove that exporter.
+    torch.onnx.register_custom_op_symbolic(ops.FORWARD.name(), _torchscript_translation, 9)

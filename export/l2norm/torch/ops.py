@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from l2norm import spec
-from l2norm.torch import formula, kernels
+from l2norm.torch import formula, internals, kernels
 from l2norm.torch.kernels import Attributes
 
 _ATTRIBUTES = ", ".join(["int[] axes", *(f"float {name}" for name in spec.EPSILONS)])
@@ -30,46 +30,12 @@ FORWARD = torch.ops.l2norm.normalize.default
 BACKWARD = torch.ops.l2norm.normalize_backward.default
 
 
-def _key_bits(*keys: str) -> int:
-    bits = 0
-    for key in keys:
-        bits |= torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)).raw_repr()
-    return bits
-
-
-_UNUSUAL_FOR_A_TENSOR = ~_key_bits(
-    "ADInplaceOrView",
-    *(f"{key}{device}" for key in ("", "Autograd", "Autocast") for device in ("CPU", "CUDA")),
-)
-_UNUSUAL_FOR_A_THREAD = ~_key_bits("ADInplaceOrView", "BackendSelect")
-
-
-def _is_plain(*tensors: Tensor | None) -> bool:
-    """Whether the dispatcher would do nothing but call the autograd and device kernels.
-
-    Then we call them ourselves: its trips into Python cost more than normalising a vector.
-    """
-    if is_compiling():
-        return False
-    for tensor in tensors:
-        if (
-            tensor is not None
-            and torch._C._dispatch_keys(tensor).raw_repr() & _UNUSUAL_FOR_A_TENSOR
-        ):
-            return False
-    return not torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_FOR_A_THREAD
-
-
 def _needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
 def _has_tangent(*tensors: Tensor | None) -> bool:
-    return forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(tensor).tangent is not None
-        for tensor in tensors
-        if tensor is not None
-    )
+    return any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors)
 
 
 def _needs_formula(*tensors: Tensor | None) -> bool:
@@ -89,9 +55,9 @@ class _Normalize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x, scale), with_dscale = ctx.saved_tensors, ctx.needs_input_grad[1]
-        if _is_plain(dy, x, scale) and not _needs_formula(dy, x, scale):
+        if internals.is_plain(dy, x, scale) and not _needs_formula(dy, x, scale):
             gradients = kernels.backward(dy, x, scale, ctx.attributes, with_dscale)
-        elif not is_compiling() and torch._C._functorch.is_legacy_batchedtensor(dy):
+        elif not is_compiling() and internals.is_legacy_batched(dy):
             # `is_grads_batched` runs on PyTorch's older vmap, which takes no rule from Python.
             gradients = formula.backward(dy, x, scale, *ctx.attributes)
         else:
@@ -103,7 +69,7 @@ def _differentiable(
     run: Callable[..., Tensor], x: Tensor, scale: Tensor | None, attributes: Attributes
 ) -> Tensor:
     needs_gradient = _needs_gradient(x, scale)
-    if _has_tangent(x, scale) or (needs_gradient and torch._C._are_functorch_transforms_active()):
+    if _has_tangent(x, scale) or (needs_gradient and internals.are_transforms_active()):
         kernels.check_operands(x, scale, *attributes)
         return formula.forward(x, scale, *attributes)
     if needs_gradient:
@@ -113,7 +79,7 @@ def _differentiable(
 
 def normalize(x: Tensor, scale: Tensor | None, attributes: Attributes) -> Tensor:
     """`torch.ops.l2norm.normalize`, with less fixed cost."""
-    if _is_plain(x, scale):
+    if internals.is_plain(x, scale):
         return _differentiable(kernels.forward, x, scale, attributes)
     return FORWARD(x, scale, *attributes)
 
@@ -125,7 +91,7 @@ def _packed(
 
 
 def _forward_below_autograd(x: Tensor, scale: Tensor | None, attributes: Attributes) -> Tensor:
-    with torch._C._AutoDispatchBelowAutograd():
+    with internals.below_autograd():
         return FORWARD(x, scale, *attributes)
 
 
@@ -140,7 +106,7 @@ def _backward_autograd(
         kernels.check_gradient(dy, x)
         kernels.check_operands(x, scale, *attributes)
         return formula.backward(dy, x, scale, *attributes)
-    with torch._C._AutoDispatchBelowAutograd():
+    with internals.below_autograd():
         return BACKWARD(dy, x, scale, *attributes)
 
 
