@@ -22,7 +22,7 @@ from l2norm import spec
 from l2norm.bench import machine
 from l2norm.bench.chart import save_bars
 from l2norm.bench.comparison import Comparison, compare, installed_frameworks
-from l2norm.bench.rivals import CHAIN, FALLBACK, KERNEL
+from l2norm.bench.peer import CHAIN, FALLBACK, KERNEL
 from l2norm.bench.workload import Workload
 from l2norm.cli.output import print_line, print_table
 
@@ -104,8 +104,8 @@ def draw_chart(results: Sequence[Comparison], path: Path, processor: str) -> Non
         and layout in cpu_shapes.FIXED
     ]
     series = {
-        label: [result.ratio(rival, "floor") or math.nan for result in shown]
-        for label, rival in {"l2norm": KERNEL, "fastest peer": "peer", CHAIN: CHAIN}.items()
+        label: [result.ratio(peer, "floor") or math.nan for result in shown]
+        for label, peer in {"l2norm": KERNEL, "fastest peer": "peer", CHAIN: CHAIN}.items()
     }
     save_bars(
         path,
@@ -130,10 +130,10 @@ def main(
         Workload(*layout, *kind, threads)
         for layout, kind, threads in itertools.product(cpu_shapes.FIXED + drawn, kinds, (1, 2))
     ]
-    frameworks = installed_frameworks()
+    modules = [*installed_frameworks(), "benchmarks.torch_peers"]
     # A bar that refreshes itself would run a thread beside the measurements.
     results = [
-        compare(workload, frameworks, seconds)
+        compare(workload, modules, seconds)
         for workload in track(workloads, "Measuring", auto_refresh=False)
     ]
     results.sort(key=lambda result: _kind(result.workload))

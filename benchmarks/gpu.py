@@ -21,7 +21,7 @@ from benchmarks import gpu_triton
 from l2norm import spec, trt
 from l2norm.native import cuda
 
-Rivals = dict[str, Callable[[], Any]]
+Peers = dict[str, Callable[[], Any]]
 Row = dict[str, Any]
 
 DEVICE = "cuda"
@@ -38,20 +38,20 @@ ROUNDS = 20
 _CACHE_FLUSH_BYTES = 1 << 30
 
 
-def time_cold(rivals: Rivals) -> dict[str, list[float]]:
-    """Quartiles in seconds, between CUDA events, with the rivals taking turns.
+def time_cold(peers: Peers) -> dict[str, list[float]]:
+    """Quartiles in seconds, between CUDA events, with the peers taking turns.
 
     Reading a large buffer before each call empties the L2 cache and leaves no dirty line in it.
     It also keeps the GPU busy while Python enqueues, so that only the GPU's time is counted.
     """
     flush = torch.zeros(_CACHE_FLUSH_BYTES // 4, device=DEVICE)
-    events: dict[str, list[Any]] = {name: [] for name in rivals}
+    events: dict[str, list[Any]] = {name: [] for name in peers}
     for _ in range(ROUNDS):
-        for name, rival in rivals.items():
+        for name, peer in peers.items():
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             flush.sum()
             start.record()
-            rival()
+            peer()
             end.record()
             events[name].append((start, end))
     torch.cuda.synchronize()
@@ -61,7 +61,7 @@ def time_cold(rivals: Rivals) -> dict[str, list[float]]:
     }
 
 
-def rivals_for(x: Tensor, dy: Tensor | None) -> Rivals:
+def peers_for(x: Tensor, dy: Tensor | None) -> Peers:
     torch.compiler.reset()
     eager = torch.nn.functional.normalize
     functions: dict[str, Callable[[Tensor], Tensor]] = {
@@ -69,27 +69,27 @@ def rivals_for(x: Tensor, dy: Tensor | None) -> Rivals:
         "eager": eager,
         "torch.compile": torch.compile(eager, dynamic=False),
     }
-    rivals: Rivals = {name: partial(function, x) for name, function in functions.items()}
+    peers: Peers = {name: partial(function, x) for name, function in functions.items()}
     if dy is not None:
         leaf = x.detach().requires_grad_()
         for name, function in functions.items():
             y = function(leaf)
-            rivals[name] = partial(lambda y: torch.autograd.grad(y, leaf, dy, True)[0], y)
-    rivals["Triton"] = partial(gpu_triton.normalize, x, dy)
+            peers[name] = partial(lambda y: torch.autograd.grad(y, leaf, dy, True)[0], y)
+    peers["Triton"] = partial(gpu_triton.normalize, x, dy)
     # The gradient reads two tensors and writes one: as many bytes as a copy of one and a half.
     source = x.new_zeros(x.numel() * (2 if dy is None else 3) // 2)
-    return rivals | {FLOOR: partial(torch.empty_like(source).copy_, source)}
+    return peers | {FLOOR: partial(torch.empty_like(source).copy_, source)}
 
 
-def check_results(rivals: Rivals, x: Tensor, dy: Tensor | None) -> None:
-    """Warms each rival up, and refuses to time a wrong one. The tests hold ours to the contract."""
+def check_results(peers: Peers, x: Tensor, dy: Tensor | None) -> None:
+    """Warms each peer up, and refuses to time a wrong one. The tests hold ours to the contract."""
     last = x[-1:].double().requires_grad_()
     exact = torch.nn.functional.normalize(last)
     if dy is not None:
         [exact] = torch.autograd.grad(exact, last, dy[-1:].double())
     tolerance = max(8 * torch.finfo(x.dtype).eps, 1e-4) * exact.abs().max().item()
-    for name, rival in rivals.items():
-        result = rival()
+    for name, peer in peers.items():
+        result = peer()
         if name != FLOOR and not (result[-1:] - exact).abs().max() <= tolerance:
             raise SystemExit(f"{name} is wrong on {x.dtype} {list(x.shape)}")
 
@@ -109,9 +109,9 @@ def kernel_rows(megabytes: float) -> Iterator[Row]:
         for direction, dy in (("forward", None), ("gradient", torch.randn_like(x))):
             # A compiled gradient runs more than once only if it keeps its saved tensors.
             with torch._functorch.config.patch(donated_buffer=False):
-                rivals = rivals_for(x, dy)
-                check_results(rivals, x, dy)
-                yield label | {"direction": direction, "seconds": time_cold(rivals)}
+                peers = peers_for(x, dy)
+                check_results(peers, x, dy)
+                yield label | {"direction": direction, "seconds": time_cold(peers)}
 
 
 def tensorrt_rows(megabytes: float) -> Iterator[Row]:
@@ -124,7 +124,7 @@ def tensorrt_rows(megabytes: float) -> Iterator[Row]:
     for label, tensor in tensors(megabytes):
         if label["type"] != "float32":
             continue
-        x, rivals = tensor.cpu().numpy(), {}
+        x, peers = tensor.cpu().numpy(), {}
         for name, model in {
             OURS: models.operator_model(spec.FORWARD, "float32", x.shape, attributes),
             "chain": models.exported_chain(x, attributes),
@@ -134,14 +134,14 @@ def tensorrt_rows(megabytes: float) -> Iterator[Row]:
                 runner = trt.runner_for(path, {"X": x})
             result = torch.from_numpy(runner.run({"X": x})["Y"])
             torch.testing.assert_close(result, l2norm.torch.normalize(tensor).cpu())
-            rivals[name] = runner.bind({"X": x})
-        timings = timing.time_interleaved(rivals, seconds=0.2)
+            peers[name] = runner.bind({"X": x})
+        timings = timing.time_interleaved(peers, seconds=0.2)
         seconds = {name: sorted(quartiles) for name, quartiles in timings.items()}
         yield label | {"direction": "TensorRT", "seconds": seconds}
 
 
 def ratios(row: Row) -> dict[str, float]:
-    """Each rival's median time over ours. For the copy, that is our share of its bandwidth."""
+    """Each peer's median time over ours. For the copy, that is our share of its bandwidth."""
     medians = {name: quartiles[1] for name, quartiles in row["seconds"].items()}
     return {name: median / medians[OURS] for name, median in medians.items() if name != OURS}
 
@@ -154,7 +154,7 @@ def report(megabytes: float, file: Path | None) -> None:
     machine: Row = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
     no_tensorrt = trt.why_unavailable()
     machine["tensorrt"] = f"not run: {no_tensorrt}" if no_tensorrt else trt.installed()
-    print(machine, "Each rival's time is given over ours.", sep="\n")
+    print(machine, "Each peer's time is given over ours.", sep="\n")
     rows: list[Row] = []
     for source in [kernel_rows] if no_tensorrt else [kernel_rows, tensorrt_rows]:
         for row in source(megabytes):

@@ -1,4 +1,4 @@
-"""Checks, then times, every installed rival on one workload."""
+"""Checks, then times, every installed peer on one workload."""
 
 import importlib
 import importlib.util
@@ -7,12 +7,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from l2norm import reference
-from l2norm.bench.rivals import KERNEL, Rival, Role
+from l2norm.bench.peer import KERNEL, Peer, Role
 from l2norm.bench.timing import Timing, time_interleaved
 from l2norm.bench.workload import Buffers, Workload
 from l2norm.errors import L2NormError, needs_extra
 
 PEER_FRAMEWORKS = ("torch", "openvino")
+_PEERS = "l2norm.bench.peers"
 
 
 @dataclass(frozen=True)
@@ -36,43 +37,40 @@ class Comparison:
         return min(matching, key=lambda entry: entry.timing.median, default=None)
 
     def ratio(self, name_or_role: str, base: str = KERNEL) -> float | None:
-        """That rival's time over the base's, if both ran."""
-        rival, ours = self.fastest(name_or_role), self.fastest(base)
-        return rival.timing.median / ours.timing.median if rival and ours else None
+        """That peer's time over the base's, if both ran."""
+        peer, ours = self.fastest(name_or_role), self.fastest(base)
+        return peer.timing.median / ours.timing.median if peer and ours else None
 
     def to_dict(self) -> dict[str, Any]:
         return {**asdict(self.workload), "entries": [entry.to_dict() for entry in self.entries]}
 
 
 def installed_frameworks() -> list[str]:
-    return [name for name in PEER_FRAMEWORKS if importlib.util.find_spec(name)]
+    return [f"{_PEERS}.{name}" for name in PEER_FRAMEWORKS if importlib.util.find_spec(name)]
 
 
-def _checked_error(rival: Rival, workload: Workload, buffers: Buffers) -> float | None:
-    if rival.role == "floor":
+def _checked_error(peer: Peer, workload: Workload, buffers: Buffers) -> float | None:
+    if peer.role == "floor":
         return None
     buffers.out.fill(0)
-    rival.run()
-    error = buffers.error(rival.result() if rival.result else buffers.out)
+    peer.run()
+    error = buffers.error(peer.result() if peer.result else buffers.out)
     allowed = 1 if workload.gradient else reference.FORWARD_ULP[workload.type]
-    if rival.role == "ours" and not error <= allowed:
-        raise L2NormError(f"{rival.name} is wrong on {workload}: error {error:g}, over {allowed}")
+    if peer.role == "ours" and not error <= allowed:
+        raise L2NormError(f"{peer.name} is wrong on {workload}: error {error:g}, over {allowed}")
     return error
 
 
-def compare(workload: Workload, frameworks: Sequence[str], seconds: float) -> Comparison:
-    """ONNX Runtime's rivals always run; `frameworks` adds those of `PEER_FRAMEWORKS`."""
+def compare(workload: Workload, modules: Sequence[str], seconds: float) -> Comparison:
+    """ONNX Runtime's peers always run. `modules` names other modules that have a `peers`."""
     with needs_extra("cpu"):
-        modules = [
-            importlib.import_module(f"l2norm.bench.rivals.{name}")
-            for name in ("onnxruntime", *frameworks)
-        ]
+        sources = list(map(importlib.import_module, [f"{_PEERS}.onnxruntime", *modules]))
     buffers = Buffers(workload)
-    rivals = [rival for module in modules for rival in module.rivals(workload, buffers)]
-    errors = [_checked_error(rival, workload, buffers) for rival in rivals]
-    timings = time_interleaved({rival.name: rival.run for rival in rivals}, seconds)
+    peers = [peer for source in sources for peer in source.peers(workload, buffers)]
+    errors = [_checked_error(peer, workload, buffers) for peer in peers]
+    timings = time_interleaved({peer.name: peer.run for peer in peers}, seconds)
     entries = [
-        Entry(rival.name, rival.role, timings[rival.name], error)
-        for rival, error in zip(rivals, errors, strict=True)
+        Entry(peer.name, peer.role, timings[peer.name], error)
+        for peer, error in zip(peers, errors, strict=True)
     ]
     return Comparison(workload, entries)

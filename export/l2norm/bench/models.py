@@ -27,7 +27,7 @@ def _model(
         for side in (inputs.items(), outputs.items())
     )
     initializers = [numpy_helper.from_array(array, name) for name, array in constants.items()]
-    graph = helper.make_graph(nodes, "site", input_infos, output_infos, initializers)
+    graph = helper.make_graph(nodes, "normalisation", input_infos, output_infos, initializers)
     return helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", opset)])
 
 
@@ -40,7 +40,9 @@ def operator_model(
         for names in spec.SIGNATURES[op]
     )
     written = node_attributes(attributes, ir.DataType(spec.TYPES[type_name]))
-    node = helper.make_node(op, [*inputs], [*outputs], "site", domain=spec.DOMAIN, **written)
+    node = helper.make_node(
+        op, [*inputs], [*outputs], "normalisation", domain=spec.DOMAIN, **written
+    )
     model = ir.serde.deserialize_model(_model([node], type_name, inputs, outputs))
     add_functions(model)
     return ir.to_proto(model)
@@ -50,13 +52,13 @@ def exported_chain(x: np.ndarray, attributes: spec.Attributes) -> onnx.ModelProt
     """What PyTorch's exporter writes for `F.normalize`."""
     nodes = [
         helper.make_node("ReduceL2", ["X", "axes"], ["norm"], keepdims=1),
-        helper.make_node("Clip", ["norm", "floor"], ["clamped"]),
+        helper.make_node("Clip", ["norm", "min_norm"], ["clamped"]),
         helper.make_node("Expand", ["clamped", "shape"], ["denominator"]),
         helper.make_node("Div", ["X", "denominator"], ["Y"]),
     ]
     constants = {
         "axes": np.array(attributes.axes),
-        "floor": np.array(attributes.min_norm, x.dtype),
+        "min_norm": np.array(attributes.min_norm, x.dtype),
         "shape": np.array(x.shape),
     }
     return _model(nodes, x.dtype.name, {"X": x.shape}, {"Y": x.shape}, 18, **constants)

@@ -1,4 +1,4 @@
-"""Times rivals in turns, so that a change in the machine's load falls on all alike."""
+"""Times peers in turns, so that a change in the machine's load falls on all alike."""
 
 import statistics
 import time
@@ -20,7 +20,7 @@ class Timing(NamedTuple):
 
 
 def _wait_for_idle_threads() -> None:
-    """Thread pools spin for a while after their last task, and would slow the next rival."""
+    """Thread pools spin for a while after their last task, and would slow the next peer."""
     for _ in range(50):
         before = time.process_time()
         time.sleep(0.011)  # another thread's time is booked only at the scheduler's ticks
@@ -37,12 +37,12 @@ def _calls_per_sample(timer: timeit.Timer) -> int:
 
 
 def time_interleaved(
-    rivals: Mapping[str, Callable[[], object]], seconds: float = 1.0
+    peers: Mapping[str, Callable[[], object]], seconds: float = 1.0
 ) -> dict[str, Timing]:
     """Take turns for about `seconds`, and for five rounds at least."""
-    timers = {name: timeit.Timer(rival) for name, rival in rivals.items()}
+    timers = {name: timeit.Timer(peer) for name, peer in peers.items()}
     calls = {name: _calls_per_sample(timer) for name, timer in timers.items()}
-    samples: dict[str, list[float]] = {name: [] for name in rivals}
+    samples: dict[str, list[float]] = {name: [] for name in peers}
     deadline, rounds = time.perf_counter() + seconds, 0
     while rounds < _FEWEST_ROUNDS or time.perf_counter() < deadline:
         for name, timer in timers.items():

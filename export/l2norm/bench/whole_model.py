@@ -17,7 +17,7 @@ from l2norm.verify.measure import relative_error
 with needs_extra("cpu"):
     import onnxruntime
 
-    from l2norm.bench.rivals.onnxruntime import session_options
+    from l2norm.bench.peers.onnxruntime import session_options
 
 
 class Route(NamedTuple):

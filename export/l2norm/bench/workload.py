@@ -1,4 +1,4 @@
-"""One thing to time, and the buffers that every rival reads and writes."""
+"""One thing to time, and the buffers that every peer reads and writes."""
 
 import math
 from dataclasses import dataclass

@@ -100,7 +100,7 @@ class OpenVino(OnnxFile):
     case_count = 21
 
     def load(self, model, case):
-        from l2norm.bench.rivals.openvino import compile_model
+        from l2norm.bench.peers.openvino import compile_model
 
         compiled = compile_model(l2norm.unfuse(model).SerializeToString(), threads=1)
         return lambda feeds: compiled(feeds).to_tuple()

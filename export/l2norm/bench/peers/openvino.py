@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from l2norm.bench.rivals import Rival
+from l2norm.bench.peer import Peer
 from l2norm.bench.workload import Buffers, Workload
 
 # Importing OpenVINO reports usage over the network, unless this package is out of its reach.
@@ -29,7 +29,7 @@ def compile_model(model: "openvino.Model | bytes", threads: int) -> openvino.Com
     )
 
 
-def rivals(workload: Workload, buffers: Buffers) -> Iterator[Rival]:
+def peers(workload: Workload, buffers: Buffers) -> Iterator[Peer]:
     if workload.gradient or workload.type != "float32":
         return
     x = opset13.parameter(workload.shape, np.float32)
@@ -37,4 +37,4 @@ def rivals(workload: Workload, buffers: Buffers) -> Iterator[Rival]:
     request = compile_model(openvino.Model([y], [x]), workload.threads).create_infer_request()
     request.set_input_tensor(openvino.Tensor(buffers.inputs["X"], shared_memory=True))
     request.set_output_tensor(openvino.Tensor(buffers.out, shared_memory=True))
-    yield Rival("OpenVINO", "peer", functools.partial(request.infer, share_outputs=True))
+    yield Peer("OpenVINO", "peer", functools.partial(request.infer, share_outputs=True))

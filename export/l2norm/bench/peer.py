@@ -1,8 +1,4 @@
-"""The implementations that are timed side by side, one module per framework.
-
-Each module's `rivals(workload, buffers)` yields those that can run the workload, each at its
-best: the same threads, and writing into `buffers.out` wherever the framework allows it.
-"""
+"""One implementation in a comparison."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -17,9 +13,9 @@ FALLBACK = "fallback function"
 CHAIN = "exported chain"
 
 
-class Rival(NamedTuple):
+class Peer(NamedTuple):
     name: str
     role: Role
     run: Callable[[], object]
-    # How to get the result of a rival that cannot write into `buffers.out`.
+    # How to get the result of a peer that cannot write into `buffers.out`.
     result: Callable[[], np.ndarray] | None = None

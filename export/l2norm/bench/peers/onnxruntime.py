@@ -10,7 +10,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 from l2norm import ort, spec
 from l2norm.bench import models
-from l2norm.bench.rivals import CHAIN, FALLBACK, KERNEL, Rival
+from l2norm.bench.peer import CHAIN, FALLBACK, KERNEL, Peer
 from l2norm.bench.workload import Buffers, Workload
 
 
@@ -39,7 +39,7 @@ def _bound(
     return functools.partial(session.run_with_iobinding, binding)
 
 
-def _peers(workload: Workload, x: np.ndarray) -> Iterator[tuple[str, onnx.ModelProto]]:
+def _standard_models(workload: Workload, x: np.ndarray) -> Iterator[tuple[str, onnx.ModelProto]]:
     span = spec.axis_span(workload.axes, x.ndim)
     yield CHAIN, models.exported_chain(x, workload.attributes)
     if len(span) == 1:
@@ -48,19 +48,19 @@ def _peers(workload: Workload, x: np.ndarray) -> Iterator[tuple[str, onnx.ModelP
         yield "RMSNormalization", models.rms_normalization(x, span.start)
 
 
-def rivals(workload: Workload, buffers: Buffers) -> Iterator[Rival]:
+def peers(workload: Workload, buffers: Buffers) -> Iterator[Peer]:
     options, tensors = session_options(workload.threads), (buffers.inputs, buffers.out)
     op = spec.GRADIENT if workload.gradient else spec.FORWARD
     ours = models.operator_model(op, workload.type, workload.shape, workload.attributes)
     with_kernel = ort.register(session_options(workload.threads))
-    yield Rival(KERNEL, "ours", _bound(ours, with_kernel, *tensors))
-    yield Rival(FALLBACK, "fallback", _bound(ours, options, *tensors))
+    yield Peer(KERNEL, "ours", _bound(ours, with_kernel, *tensors))
+    yield Peer(FALLBACK, "fallback", _bound(ours, options, *tensors))
     if not workload.gradient:
-        for name, model in _peers(workload, buffers.inputs["X"]):
+        for name, model in _standard_models(workload, buffers.inputs["X"]):
             try:
-                yield Rival(name, "peer", _bound(model, options, *tensors))
+                yield Peer(name, "peer", _bound(model, options, *tensors))
             except (errors.NotImplemented, errors.InvalidGraph, errors.Fail):
                 continue  # this release lacks that operator, or lacks it for this type
     inputs, out = buffers.as_float32()
     floor = models.plain_pass([*inputs], out.size)
-    yield Rival("floor, ONNX Runtime", "floor", _bound(floor, options, inputs, out))
+    yield Peer("floor, ONNX Runtime", "floor", _bound(floor, options, inputs, out))

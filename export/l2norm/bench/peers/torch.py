@@ -1,0 +1,34 @@
+"""Eager PyTorch."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from l2norm.bench.peer import Peer
+from l2norm.bench.workload import Buffers, Workload
+
+
+def as_tensor(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
+
+
+def peers(workload: Workload, buffers: Buffers) -> Iterator[Peer]:
+    torch.set_num_threads(workload.threads)
+    normalize = functools.partial(functional.normalize, dim=workload.axes)  # type: ignore[arg-type]
+    x, out = as_tensor(buffers.inputs["X"]), as_tensor(buffers.out)
+    if workload.gradient:
+        dy, leaf = as_tensor(buffers.inputs["dY"]), x.detach().requires_grad_()
+        backward = functools.partial(
+            torch.autograd.grad, normalize(leaf), leaf, dy, retain_graph=True
+        )
+        yield Peer(
+            "PyTorch",
+            "peer",
+            backward,
+            lambda: backward()[0].contiguous().view(torch.uint8).numpy().view(workload.dtype),
+        )
+    else:
+        yield Peer("PyTorch", "peer", functools.partial(normalize, x, out=out))
