@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from l2norm.exporter.training.watching import Watcher, cannot_keep, float_tensors, place
+from l2norm.torch.internals import tree_leaves
 
 _REASON = (
     "the training API changes only trained parameters and batch normalisation's statistics. "

@@ -3,13 +3,13 @@
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from l2norm.exporter.state import preserved
 from l2norm.exporter.training import detach, embeddings
 from l2norm.exporter.training.backward import HookWatcher, refuse_custom_backward
 from l2norm.exporter.training.changes import ChangeWatcher
 from l2norm.exporter.training.watching import float_tensors
+from l2norm.torch.internals import tree_map_only
 
 
 def try_forward(model: Any, args: Any, kwargs: dict[str, Any] | None) -> dict[str, int]:

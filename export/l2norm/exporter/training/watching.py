@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from l2norm.errors import L2NormError
+from l2norm.torch.internals import tree_leaves
 
 
 class Watcher(TorchFunctionMode):
