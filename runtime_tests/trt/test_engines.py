@@ -35,6 +35,15 @@ def files():
     return sorted(map(str, Path().iterdir()))
 
 
+def test_the_command_line_shows_tensorrts_warnings():
+    model = cli.write("unused.onnx", signature="(float[2, 8] x, int64[2] idle) => (float[2, 8] y)")
+    result = cli.run_process("engine", model, "-o", "x.engine")
+    assert result.returncode == 0
+    assert any(
+        line.startswith("warning: ") and "idle" in line for line in result.stderr.splitlines()
+    )
+
+
 class Normalize(torch.nn.Module):
     def __init__(self, dim):
         super().__init__()

@@ -52,9 +52,20 @@ for command in (demo, export, inspect, fuse, unfuse, verify, bench, engine, doct
     app.command()(reporting_errors(command))
 
 
+class _OnlyOurLogs(logging.Logger):
+    """PyTorch and ONNX log pages about their own workings; what matters comes back as an exception.
+
+    TensorRT's warnings come through `l2norm.trt`. Levels would not do: PyTorch resets its own.
+    """
+
+    def handle(self, record: logging.LogRecord) -> None:
+        if self.name.startswith("l2norm."):
+            show_warning(record.getMessage())
+
+
 def main() -> None:
-    # PyTorch and ONNX log pages about their own workings; what matters comes back as an exception.
-    logging.disable(logging.ERROR)
+    logging.setLoggerClass(_OnlyOurLogs)
+    logging.root.addHandler(logging.NullHandler())
     warnings.simplefilter("ignore", FutureWarning)
     warnings.simplefilter("ignore", DeprecationWarning)
     warnings.showwarning = show_warning
