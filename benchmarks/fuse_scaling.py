@@ -1,4 +1,4 @@
-"""How `fuse` grows with the graph, and how much memory it takes beside large external weights.
+"""How `fuse` grows with the graph, and the memory and disk that it takes beside large weights.
 
 Run: python benchmarks/fuse_scaling.py
 """
@@ -71,14 +71,16 @@ def measure(nodes: int, weights: int) -> list[str]:
         fused = time.perf_counter()
         save_model(model, path.with_name("fused.onnx"))
         saved = time.perf_counter()
+        written = sum(file.stat().st_size for file in Path(folder).glob("fused*"))
     if len(report.sites) != nodes // NODES_PER_BLOCK:
-        raise SystemExit(f"only {len(report.sites)} sites were fused")
+        raise SystemExit(f"only {len(report.sites)} normalisations were fused")
     return [
         f"{nodes:,}",
         f"{weights * WEIGHT_BYTES // 2**20:,}",
         *(f"{seconds:.2f}" for seconds in (loaded - start, fused - loaded, saved - fused)),
         f"{(fused - loaded) / nodes * 1e6:.0f}",
         f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f}",
+        f"{written / 2**20:.1f}",
     ]
 
 
@@ -91,7 +93,7 @@ def main(
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             rows.append(pool.submit(measure, *size).result())
     columns = ["nodes", "weights MB", "load s", "fuse s", "save s", "fuse us/node", "peak MB"]
-    print_table("fuse", columns, rows)
+    print_table("fuse, beside the source", [*columns, "written MB"], rows)
     print_line(str(describe()))
 
 
