@@ -10,8 +10,8 @@ def translations_built_once():
     """PyTorch parses all its translations anew for each export, which is most of a small one."""
     build = functools.cache(ONNXRegistry.from_torchlib)
 
-    def fresh(**options):
-        registry = copy.copy(build(**options))
+    def fresh(*arguments, **options):
+        registry = copy.copy(build(*arguments, **options))
         registry.functions = {target: list(found) for target, found in registry.functions.items()}
         return registry
 

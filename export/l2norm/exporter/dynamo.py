@@ -5,7 +5,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import NameFixPass
-from onnxscript import opset18 as op
+from onnxscript import opset18
 
 from l2norm.torch.onnx_translations import TRANSLATIONS
 
@@ -25,6 +25,7 @@ def capture(model: Any, args: Any, options: dict[str, Any]) -> ir.Model:
 
 def _weight_norm(v: Any, g: Any, dim: int = 0) -> Any:
     """PyTorch's own translation takes the norm of a whole 1-D weight, not of each element."""
+    op: Any = opset18
     rank = len(v.shape)
     axes = [axis for axis in range(rank) if dim == -1 or axis != dim % rank]  # -1 stands for None
     if not axes:

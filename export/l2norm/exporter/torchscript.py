@@ -23,7 +23,7 @@ _GUARDS = {"add": 7, "max": 7, "maximum": 7, "clamp": 11, "clamp_min": 11}
 def capture(model: Any, args: Any, options: dict[str, Any]) -> ir.Model:
     """The graph, with its scalars and `cosine_similarity` as the default exporter writes them."""
     file: Any = io.BytesIO()
-    guards = {name: partial(_keeping_epsilon, name) for name in _GUARDS}
+    guards: dict[str, Any] = {name: partial(_keeping_epsilon, name) for name in _GUARDS}
     overrides = {**guards, "cosine_similarity": _cosine_similarity, "_weight_norm": _weight_norm}
     with torchscript_translations(overrides), torchscript_weights() as weights:
         torch.onnx.export(model, args, file, **options, dynamo=False, export_params=False)
