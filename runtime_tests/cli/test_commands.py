@@ -43,6 +43,21 @@ def test_inspect_fuse_and_unfuse():
     run("verify", "plain.onnx", "--against", "in.onnx")
 
 
+def test_inspect_guards_a_pipeline():
+    assert "has 0 of our nodes" in run("inspect", write("m.onnx"), "--expect", 1, status=1).stderr
+    run("inspect", "m.onnx", "--expect", 0)
+    run("fuse", "m.onnx", "-o", "m.onnx")
+    run("inspect", "m.onnx", "--expect", 1)
+    assert run_json("inspect", "m.onnx", "--expect", 2, status=1)["existing"]
+
+    model = onnx.load("m.onnx")
+    model.ClearField("functions")
+    onnx.save(model, "m.onnx")
+    assert "lacks the function" in run("inspect", "m.onnx", "--expect", 1, status=1).stderr
+    run("fuse", "m.onnx", "-o", "m.onnx")
+    run("inspect", "m.onnx", "--expect", 1)
+
+
 def test_names_are_printed_as_text():
     model = onnx.load(write("in.onnx"))
     model.graph.node[-1].name = "[/red][bold]:smile:\x1b[2J\u202e\n"

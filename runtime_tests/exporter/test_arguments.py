@@ -98,7 +98,7 @@ def test_cosine_similarity_takes_integers_under_torchscript(path):
 
 @pytest.mark.parametrize(
     ("use_dynamo", "opset", "written"),
-    [(False, 11, 13), (False, 17, 17), (True, 17, 18), (True, 21, 21), (True, 23, 23)],
+    [(False, 11, 15), (False, 17, 17), (True, 17, 18), (True, 21, 21), (True, 23, 23)],
 )
 def test_opsets(use_dynamo, opset, written, path):
     report = l2norm.export(encoder(), (X,), path, dynamo=use_dynamo, opset_version=opset)

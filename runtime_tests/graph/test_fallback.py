@@ -12,21 +12,22 @@ from l2norm import spec
 from l2norm.bench.models import operator_model
 from l2norm.graph import add_functions
 from l2norm.graph.fallback import STYLE, Style
-from runtime_tests.graph.support import op_types, run
+from runtime_tests.graph.support import op_types, parse, run
 from runtime_tests.parity import measure
 from runtime_tests.parity.backends.onnx_file import OnnxFile, OnnxReference, OnnxRuntime, model_of
 from runtime_tests.parity.cases import Case, sample
 
 pytestmark = pytest.mark.every_onnxruntime
 
-EVERY_STYLE = Style.SUM_IN_ONE_PASS | Style.MULTIPLY_BY_INVERSE
+EVERY_STYLE = ~Style.SCALE_BROADCASTS
+BY_POW = Style.STORES_SQUARES | Style.SCALES_THE_NORM
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
 
 
 def rewritten(proto, opset, style=Style.PLAIN, has_rank=True):
     model = ir.from_proto(proto)
     model.opset_imports[""] = opset
-    model.graph[0].meta[STYLE] = style
+    model.graph[0].attributes.add(ir.AttrInt64(STYLE, style.value))
     if not has_rank:
         for value in (*model.graph.inputs, *model.graph.outputs):
             value.shape = None
@@ -48,9 +49,10 @@ class Variant(OnnxFile):
 
 STOCK = OnnxRuntime(is_kernel=False)
 FORMS = {
-    "opset 13": Variant(STOCK, opset=13),
-    "opset 14, other style": Variant(STOCK, opset=14, style=EVERY_STYLE),
-    "opset 21, other style": Variant(STOCK, opset=21, style=EVERY_STYLE),
+    "opset 15": Variant(STOCK, opset=15),
+    "by Pow": Variant(STOCK, opset=17, style=BY_POW),
+    "by Mul": Variant(STOCK, opset=21, style=EVERY_STYLE),
+    "scaled last": Variant(STOCK, opset=21, style=EVERY_STYLE & ~Style.SCALES_THE_NORM),
     "unknown rank": Variant(STOCK, opset=17, has_rank=False),
     "newest opset": Variant(OnnxReference(), opset=NEWEST_OPSET),
 }
@@ -91,24 +93,23 @@ def test_nan_and_infinity_stay_in_their_rows(scale, style):
     np.testing.assert_array_equal(y.T, [[np.nan, np.nan], [np.nan, 0], [0, 1]])
 
 
-@pytest.mark.parametrize(
-    ("shape", "axes", "is_one_pass"),
-    [
-        ((64, 128), (1,), False),
-        ((64, 128), (0,), True),
-        ((2**16, 128), (1,), True),
-        ((4, 2**21), (1,), False),
-    ],
-)
-def test_squares_are_stored_only_where_that_is_faster(shape, axes, is_one_pass):
-    model = operator_model(spec.FORWARD, "float32", shape, spec.Attributes(axes))
-    assert ("ReduceSumSquare" in op_types(model.functions[0])) == is_one_pass
+def test_one_function_serves_nodes_of_two_types_and_any_epsilons():
+    body = """n = ReduceL2<axes=[-1]>(x) d = Add(n, eps) y = Div(x, d)
+        q = Mul(w, w) s = ReduceSum(q, last) m = Sqrt(s) z = Div(w, m)"""
+    model = parse(body, "float[2, 2] x, double[2, 2] w", "float[2, 2] y, double[2, 2] z")
+    fused, _ = l2norm.fuse(model)
+    assert {"Add", "Mul"}.isdisjoint(op_types(fused.functions[0]))
+    y, z = run(fused, {"x": np.float32([[3, 4], [0, 0]]), "w": np.array([[3e-99, 4e-99], [0, 0]])})
+    np.testing.assert_allclose(y, [[3 / 5.25, 4 / 5.25], [0, 0]], rtol=1e-6)
+    np.testing.assert_allclose(z, [[0.6, 0.8], [0, 0]], rtol=1e-15)
 
 
-def test_scaled_zero_row_under_the_smallest_epsilon():
+@pytest.mark.parametrize("style", [Style.PLAIN, BY_POW, EVERY_STYLE])
+def test_scaled_zero_row_under_the_smallest_epsilon(style):
     attributes = spec.Attributes(min_norm=float(np.finfo(np.float32).tiny))
     model = operator_model(spec.SCALED_FORWARD, "float32", (1, 2), attributes, ())
-    (y,) = run(model, {"X": np.zeros((1, 2), np.float32), "S": np.array(64, np.float32)})
+    feeds = {"X": np.zeros((1, 2), np.float32), "S": np.array(64, np.float32)}
+    (y,) = run(rewritten(model, 18, style), feeds)
     np.testing.assert_array_equal(y, 0)
 
 

@@ -105,15 +105,15 @@ def test_chain_that_is_spread_over_functions():
 
 
 @pytest.mark.parametrize("opset", [9, *range(11, onnx.defs.onnx_opset_version() + 1)])
-def test_opset_is_kept_or_raised_to_13(opset):
+def test_opset_is_kept_or_raised_to_15(opset):
     norm = NORM if opset < 18 else "n = ReduceL2(x, last)"
     model = parse(f"{norm} d = Max(n, eps) u = Div(x, d) y = Softmax<axis=1>(u)", opset=opset)
     fused, report = fuse_checked(model) if opset <= NEWEST_OPSET else l2norm.fuse(model)
     onnx.checker.check_model(fused, full_check=True)
     assert len(report.sites) == 1
     assert fused.opset_import[0].version == fused.functions[0].opset_import[0].version
-    assert fused.opset_import[0].version == max(opset, 13)
-    assert bool(report.notes) == (opset < 13)
+    assert fused.opset_import[0].version == max(opset, 15)
+    assert bool(report.notes) == (opset < 15)
 
 
 @pytest.mark.parametrize(
@@ -122,6 +122,13 @@ def test_opset_is_kept_or_raised_to_13(opset):
 def test_raising_the_opset_keeps_each_operator_s_meaning(node):
     body = f"{NORM} d = Clip<min=0.25>(n) u = Div(x, d) y = {node}"
     assert fuse_checked(parse(body, opset=10))[1].sites
+
+
+@pytest.mark.parametrize("outputs", ["y", "y, m, v, saved_m, saved_v"])
+def test_raising_the_opset_keeps_a_batch_normalization_s_mode(outputs):
+    statistics = "c = Constant<value=float[3] {1, 2, 3}>() k = Constant<value=float[3] {2, 2, 2}>()"
+    body = f"{NORM} d = Max(n, eps) u = Div(x, d) {outputs} = BatchNormalization(u, c, c, c, k)"
+    assert fuse_checked(parse(f"{statistics} {body}", opset=13))[1].sites
 
 
 def resized(scales):
@@ -165,35 +172,6 @@ def test_names_and_metadata_are_kept(opset):
     assert fused.graph.node[1].metadata_props == model.graph.node[2].metadata_props
     assert list(fused.graph.value_info) == [helper.make_tensor_value_info("u", 1, ["b", 3, 4])]
     assert (report.sites[0].name, report.sites[0].module) == ("/head/pool/Div", "head.pool")
-
-
-def test_stale_annotations_do_not_prove_a_match():
-    """The batch was made dynamic after export, so the constant 5 may now grow the result."""
-    model = parse(
-        "u = Relu(x) n = ReduceL2<axes=[-1]>(u) h = Constant<value_ints=[5, 3, 4]>() "
-        "d = Expand(n, h) y = Div(u, d)"
-    )
-    model.graph.value_info.append(helper.make_tensor_value_info("u", 1, [5, 3, 4]))
-    assert not l2norm.fuse(model)[1].sites
-
-
-def test_stale_size_of_one_does_not_hide_a_broadcast():
-    body = "u = Concat<axis=0>(x, x) n = ReduceL2<axes=[-1], keepdims=0>(u) y = Div(u, n)"
-    model = parse(body, "float[b, 4] x", "float[?, 4] y")
-    model.graph.value_info.append(helper.make_tensor_value_info("u", 1, [1, 4]))
-    assert not l2norm.fuse(model)[1].sites
-
-
-@pytest.mark.parametrize("last_step", ["Relu", "Transpose<perm=[0, 1, 2]>"])
-def test_computed_size_is_known_by_its_name(last_step):
-    """As PyTorch exports `F.normalize` after pooling or resizing an image of any size."""
-    body = f"""c = Concat<axis=0>(x, x) u = {last_step}(c) n = ReduceL2<axes=[-1]>(u)
-        k = Shape<end=1>(x) h = Add(k, k) rest = Constant<value_ints=[3, 4]>()
-        t = Concat<axis=0>(h, rest) d = Expand(n, t) y = Div(u, d)"""
-    model = parse(body, y="float[?, 3, 4] y")
-    assert not l2norm.fuse(model)[1].sites
-    model.graph.value_info.extend(helper.make_tensor_value_info(v, 1, ["2*b", 3, 4]) for v in "ud")
-    assert op_types(fuse_checked(model)[0].graph)[-1] == spec.FORWARD
 
 
 def test_body_that_reuses_the_name_of_the_normalised_tensor():
@@ -344,3 +322,10 @@ def test_refused_models(make, message, rewrite):
 def test_invalid_graphs(body, message):
     with pytest.raises(L2NormError, match=message):
         l2norm.fuse(parse(body))
+
+
+def test_our_own_fault_is_not_blamed_on_the_model(monkeypatch):
+    monkeypatch.setattr(spec, "Attributes", lambda *_: {}["bug"])
+    with pytest.raises(RuntimeError, match=r"node 'y'.*fault in l2norm") as raised:
+        l2norm.fuse(parse(CHAIN))
+    assert "malformed" not in str(raised.value)

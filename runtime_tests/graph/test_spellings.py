@@ -189,6 +189,21 @@ NEAR_MISSES = {
         f"{NORM} z = Exp(x) m = ReduceL2<axes=[-1]>(z) d = Mul(n, m) {DIVIDE}",
         "different norms",
     ),
+    "squares_times_ones": (
+        "o = Constant<value=float[4, 1] {1, 1, 1, 1}>() q = Mul(x, x) s = MatMul(q, o) "
+        f"d = Sqrt(s) {DIVIDE}",
+        "cannot follow",
+    ),
+    "diagonal_of_inverses": (
+        f"{NORM} r = Reciprocal(n) i = Constant<value=float[3, 3] {{1, 0, 0, 0, 1, 0, 0, 0, 1}}>() "
+        "m = Mul(r, i) y = MatMul(m, x)",
+        "cannot follow",
+    ),
+    "clamp_on_each_square": (
+        f"q = Mul(x, x) c = Max(q, eps) s = ReduceSum(c, last) d = Sqrt(s) {DIVIDE}",
+        "cannot follow",
+    ),
+    "pooled": (f"d = GlobalLpPool(x) {DIVIDE}", "cannot follow"),
     "constant_input": ("n = ReduceL2(g4) w = Div(g4, n) y = Mul(x, w)", "constant"),
 }
 
@@ -253,6 +268,20 @@ def test_near_miss_stays_and_is_explained(name):
     assert not report.sites
     (refusal,) = report.refusals
     assert reason in refusal.reason
+    assert refusal.reason.endswith("Nothing to do.")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "m = ReduceMean<axes=[-1]>(x) s = Sigmoid(m) y = Mul(x, s)",
+        "t = Transpose<perm=[0, 2, 1]>(x) p = MatMul(x, t) s = Softmax(p) y = MatMul(s, x)",
+        "q = Mul(x, x) p = Add(q, one) d = Sqrt(p) y = Div(x, d)",
+    ],
+    ids=["gate", "attention", "element-wise"],
+)
+def test_what_has_no_norm_is_not_listed(body):
+    assert not l2norm.fuse(parse(body))[1].refusals
 
 
 @pytest.mark.parametrize("name", SCALES)
@@ -329,7 +358,7 @@ def test_epsilon_that_float32_cannot_hold_is_refused():
 def test_initializer_that_is_also_an_input_is_no_constant():
     model = parse(f"{NORM} d = Add(n, eps) {DIVIDE}")
     model.graph.input.append(onnx.helper.make_tensor_value_info("eps", 1, []))
-    assert "overridable" in l2norm.fuse(model)[1].refusals[0].reason
+    assert "To fuse it, remove 'eps' from" in l2norm.fuse(model)[1].refusals[0].reason
 
 
 def test_trainable_fuses_weights_and_keeps_parameters():

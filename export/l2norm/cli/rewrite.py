@@ -1,7 +1,9 @@
 """`l2norm inspect`, `fuse` and `unfuse`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from l2norm.cli import options
 from l2norm.cli.output import progress
@@ -11,14 +13,44 @@ if TYPE_CHECKING:
     from l2norm.graph import Report
 
 
-def inspect(model: options.Model, as_json: options.Json = False) -> None:
+Expect = Annotated[
+    int | None,
+    typer.Option(
+        "--expect",
+        metavar="N",
+        min=0,
+        help="Exit with status 1 unless the file has N of our nodes, each with its function.",
+    ),
+]
+
+
+def inspect(model: options.Model, expect: Expect = None, as_json: options.Json = False) -> None:
     """List the L2 normalisations in an ONNX file, and write nothing.
 
     \b
-    Example:
+    Examples:
       l2norm inspect model.onnx
+      l2norm inspect deployed.onnx --expect 2
     """
-    print_report(_rewrite(model, None), "can be fused", as_json=as_json)
+    with progress(f"Reading {model}") as step:
+        from l2norm import graph
+
+        loaded = graph.load_model(model)
+        nodes = graph.our_nodes(loaded)
+        bare = {node.op_type for node in nodes if node.op_identifier() not in loaded.functions}
+        step("Finding normalisations")
+        report = graph.fuse_model(loaded)
+    if not as_json:
+        report.notes = [f"l2norm fuse would also do this: {note}" for note in report.notes]
+    print_report(report, "can be fused", as_json=as_json)
+    if expect is None or (len(nodes) == expect and not bare):
+        return
+    fault = f"the file has {len(nodes)} of our nodes, not {expect}"
+    if len(nodes) == expect:
+        fault = f"the file lacks the function for {', '.join(sorted(bare))}"
+    remedy = ". Run l2norm fuse on it last" if bare or report.sites else ""
+    typer.echo(f"error: {fault}{remedy}", err=True)
+    raise typer.Exit(1)
 
 
 def fuse(model: options.Model, output: options.Output, as_json: options.Json = False) -> None:
@@ -45,14 +77,13 @@ def unfuse(model: options.Model, output: options.Output, as_json: options.Json =
     print_report(_rewrite(model, output, undo=True), "unfused", as_json=as_json)
 
 
-def _rewrite(source: Path, target: Path | None, *, undo: bool = False) -> "Report":
+def _rewrite(source: Path, target: Path, *, undo: bool = False) -> "Report":
     with progress(f"Reading {source}") as step:
         from l2norm import graph
 
         model = graph.load_model(source)
         step("Finding sites")
         report = graph.unfuse_model(model) if undo else graph.fuse_model(model)
-        if target:
-            step(f"Writing {target}")
-            graph.save_model(model, target)
+        step(f"Writing {target}")
+        graph.save_model(model, target)
     return report

@@ -2,7 +2,6 @@
 
 from graphlib import CycleError, TopologicalSorter
 
-import onnx
 import onnx_ir as ir
 
 from l2norm import spec
@@ -11,31 +10,6 @@ from l2norm.graph.nodes import all_nodes, node_name, opset_imports, subgraphs, u
 
 MAX_NODES = 2_000_000  # with a function's body counted once for each call
 MAX_NESTING = 24  # control-flow bodies and function calls inside one another
-
-
-def from_proto(proto: onnx.ModelProto) -> ir.Model:
-    """A checked model that shares the proto's weights."""
-    if not isinstance(proto, onnx.ModelProto):
-        raise L2NormError(f"expected an onnx.ModelProto, got {type(proto).__name__}")
-    if not proto.HasField("graph") or not proto.opset_import:
-        raise L2NormError("it has no graph or no opset, so it is truncated or not an ONNX model")
-    _check_size(len(proto.graph.node), 0)
-    if proto.training_info or _has_sparse_initializers(proto.graph):
-        raise L2NormError("it has sparse initializers or training_info, which would be lost")
-    try:
-        model = ir.serde.deserialize_model(proto)
-    except ir.serde.SerdeError as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        raise L2NormError(f"it is not a valid ONNX model: {str(cause)[:200]!r}") from error
-    check_model(model)
-    return model
-
-
-def _has_sparse_initializers(graph: onnx.GraphProto) -> bool:
-    bodies = (a.g for node in graph.node for a in node.attribute if a.type == a.GRAPH)
-    return bool(graph.sparse_initializer) or any(map(_has_sparse_initializers, bodies))
 
 
 def check_model(model: ir.Model) -> None:
@@ -59,7 +33,8 @@ def _check_signature(node: ir.Node) -> None:
         )
 
 
-def _check_size(nodes: int, nesting: int) -> None:
+def check_size(nodes: int, nesting: int) -> None:
+    """Refuse a graph that is past the limits."""
     if nodes > MAX_NODES:
         raise L2NormError(f"the model has more than {MAX_NODES:,} nodes, which is the limit")
     if nesting > MAX_NESTING:
@@ -72,7 +47,7 @@ def _check_limits(model: ir.Model) -> None:
     measured: dict[ir.OperatorIdentifier, tuple[int, int]] = {}
 
     def measure(graph: ir.Graph, level: int) -> tuple[int, int]:
-        _check_size(0, level)
+        check_size(0, level)
         nodes, nesting = len(graph), 0
         for node in graph:
             inner = [measure(body, level + 1) for body in subgraphs(node)]
@@ -80,7 +55,7 @@ def _check_limits(model: ir.Model) -> None:
                 inner.append(measured[node.op_identifier()])
             for inner_nodes, inner_nesting in inner:
                 nodes, nesting = nodes + inner_nodes, max(nesting, inner_nesting + 1)
-        _check_size(nodes, nesting)
+        check_size(nodes, nesting)
         return nodes, nesting
 
     callees = {

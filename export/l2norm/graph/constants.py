@@ -19,6 +19,7 @@ _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
     "Div": lambda a, b: a / b if a.dtype.kind == "f" else np.trunc(a / b).astype(a.dtype),
     "Equal": np.equal,
     "Exp": np.exp,
+    "LessOrEqual": np.less_equal,
     "Max": lambda *arrays: reduce(np.maximum, arrays),
     "Min": lambda *arrays: reduce(np.minimum, arrays),
     "Mod": np.mod,

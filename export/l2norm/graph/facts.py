@@ -2,6 +2,9 @@
 
 Inference goes node by node, so that it sees folded constants, reads no weights, writes nothing
 into the model and loses only one node to an operator that it does not know.
+
+The file's `value_info` goes stale when the file is edited, so it only fills the gaps, and a size
+that comes from it is never used as a number.
 """
 
 import math
@@ -17,11 +20,14 @@ import onnx
 import onnx_ir as ir
 
 from l2norm import spec
+from l2norm.errors import L2NormError
 from l2norm.graph import constants
 from l2norm.graph.nodes import STANDARD_DOMAINS
 from l2norm.graph.tensors import read_tensor
 
-Dim = int | str  # equal names are equal sizes; a size that has no name gets one with a "#"
+# Equal names are equal sizes. A size with no name gets one that starts with "#", and a size that
+# only value_info gives, such as 5, is named "~5".
+Dim = int | str
 Shape = tuple[Dim, ...]
 Attributes = Mapping[str, Any]
 
@@ -35,6 +41,7 @@ _READABLE = frozenset(
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 # Operator -> which of its inputs is the shape of its output.
 _SHAPE_INPUT = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1}
+_FIX_THE_RANK = frozenset({"Conv", "Flatten", "Gemm", "Reshape", "Transpose"})
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -47,6 +54,7 @@ class Fact:
     fill: float | None = None  # the value of every element, if they are all alike
     is_constant: bool = False
     shape_of: "Fact | None" = None  # set on the whole result of a Shape node
+    is_rank_doubtful: bool = False  # it rests on value_info
 
     @property
     def ints(self) -> list[int] | None:
@@ -63,9 +71,11 @@ _Inferred = tuple[ir.DataType | None, tuple[Dim | None, ...] | None]
 @cache
 def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
     try:
-        return onnx.defs.get_schema(op_type, opset)
+        schema = onnx.defs.get_schema(op_type, opset)
     except (onnx.defs.SchemaError, TypeError):
         return None
+    # Some operators, such as LessOrEqual, got their inference only in a later version.
+    return schema if schema.has_type_and_shape_inference_function else onnx.defs.get_schema(op_type)
 
 
 def _tensor_type(value: ir.Value) -> _Inferred:
@@ -80,6 +90,12 @@ def _tensor_type(value: ir.Value) -> _Inferred:
 def is_unnamed(dim: Dim | None) -> bool:
     """Whether a size has no name but the one that we gave it."""
     return dim is None or (isinstance(dim, str) and dim.startswith("#"))
+
+
+def likely(dim: Dim | None) -> Dim | None:
+    """The size, if value_info is taken at its word."""
+    is_declared = isinstance(dim, str) and dim.startswith("~") and dim[1:].isdecimal()
+    return int(str(dim)[1:]) if is_declared else dim
 
 
 def _dim(dim: Dim | None) -> Dim | None:
@@ -129,7 +145,7 @@ def broadcast_dims(a: Sequence[Any], b: Sequence[Any]) -> tuple[Dim | None, ...]
     """The sizes of a broadcast result, with None where they are not known."""
 
     def larger(x: Dim | None, y: Dim | None) -> Dim | None:
-        if x == y or 1 in (x, y):
+        if likely(x) == likely(y) or 1 in (x, y):
             return y if x == 1 else x
         return next((dim for dim in (x, y) if isinstance(dim, int)), None)
 
@@ -166,11 +182,8 @@ class Facts:
         self._literals: dict[Hashable, Fact] = {}
         self._inferred: dict[Hashable, list[_Inferred]] = {}
         self._numbers = count()
-        self._is_dynamic = False
         for value in inputs:
-            self.add_input(value)
-        shapes = (self[value].shape for value in inputs)
-        self._is_dynamic = any(s is None or str in map(type, s) for s in shapes)
+            self.add_input(value, *_tensor_type(value))  # runtimes enforce these
 
     def __getitem__(self, value: ir.Value | None) -> Fact:
         if value not in self._known:  # only the file can tell us about it
@@ -186,10 +199,14 @@ class Facts:
         self._known.pop(value, None)
 
     def add_input(
-        self, value: ir.Value, dtype: ir.DataType | None = None, shape: Shape | None = None
+        self,
+        value: ir.Value,
+        dtype: ir.DataType | None = None,
+        shape: tuple[Dim | None, ...] | None = None,
+        sources: Sequence[Fact] = (),
     ) -> None:
         """Record a value whose contents come only at run time."""
-        self[value] = Fact(*self._merge((dtype, shape), value))
+        self[value] = self._describe((dtype, shape), value, sources)
 
     def add_tensor(self, value: ir.Value, tensor: ir.TensorProtocol) -> None:
         """Record a constant, and read it if it is small."""
@@ -202,7 +219,10 @@ class Facts:
         ):
             self[value] = Fact(tensor.dtype, shape, is_constant=True)
             return
-        array = read_tensor(tensor).numpy()
+        try:
+            array = read_tensor(tensor).numpy()
+        except ValueError as error:
+            raise L2NormError(f"the tensor {value.name!r} is malformed: {error}") from error
         key = (tensor.dtype, shape, array.tobytes())
         if key not in self._literals:
             data = constants.working_array(array, tensor.dtype)
@@ -214,7 +234,7 @@ class Facts:
         inputs = [self[value] for value in node.inputs]
         if node.domain == spec.DOMAIN:
             for output, like in zip(node.outputs, (inputs[0], inputs[-1]), strict=False):
-                self.add_input(output, like.dtype, like.shape)
+                self.add_input(output, like.dtype, like.shape, [like])
         elif node.domain not in STANDARD_DOMAINS:
             return
         elif node.op_type == "Constant":
@@ -227,8 +247,11 @@ class Facts:
             key = object() if node.op_type.startswith(_RANDOM_PREFIXES) else (operation, *inputs)
             if key not in self._computed:
                 types = self._infer(operation, node, attributes, inputs)
+                sources = () if node.op_type in _FIX_THE_RANK else inputs
                 self._computed[key] = [
-                    _fold(node.op_type, attributes, inputs, Fact(*self._merge(inferred, output)))
+                    _fold(
+                        node.op_type, attributes, inputs, self._describe(inferred, output, sources)
+                    )
                     for inferred, output in zip(types, node.outputs, strict=True)
                 ]
             self._known.update(zip(node.outputs, self._computed[key], strict=True))
@@ -254,23 +277,24 @@ class Facts:
         else:
             self.add_input(value)
 
-    def _merge(self, inferred: _Inferred, value: ir.Value) -> tuple[Any, Shape | None]:
-        """The file's own annotations go stale when it is edited, so they only fill the gaps."""
+    def _describe(self, inferred: _Inferred, value: ir.Value, sources: Sequence[Fact]) -> Fact:
+        """What was inferred from `sources`, with its gaps filled from the file."""
         dtype, shape = inferred
         declared_dtype, declared = _tensor_type(value)
-        if shape is None and declared is not None:
-            shape = (None,) * len(declared)
-        if shape is not None and declared is not None and len(declared) == len(shape):
-            shape = tuple(map(self._merge_dim, shape, declared))
+        is_doubtful = shape is None or any(source.is_rank_doubtful for source in sources)
         if shape is None:
-            return dtype or declared_dtype, None
-        named = tuple(f"#{next(self._numbers)}" if dim is None else dim for dim in shape)
-        return dtype or declared_dtype, named
+            if declared is None:
+                return Fact(dtype or declared_dtype)
+            shape = (None,) * len(declared)
+        if declared is None or len(declared) != len(shape):
+            declared = (None,) * len(shape)
+        named = tuple(map(self._name_dim, shape, declared))
+        return Fact(dtype or declared_dtype, named, is_rank_doubtful=is_doubtful)
 
-    def _merge_dim(self, inferred: Dim | None, declared: Dim | None) -> Dim | None:
-        # A model that was made dynamic after export still says 1, which would hide a broadcast.
-        is_usable = declared is not None and not (declared == 1 and self._is_dynamic)
-        return declared if is_usable and is_unnamed(inferred) else inferred
+    def _name_dim(self, inferred: Dim | None, declared: Dim | None) -> Dim:
+        if is_unnamed(inferred) and declared is not None:
+            return f"~{declared}" if isinstance(declared, int) else declared
+        return f"#{next(self._numbers)}" if inferred is None else inferred
 
     def _infer(
         self, operation: Hashable, node: ir.Node, attributes: Attributes, inputs: Sequence[Fact]
@@ -382,4 +406,4 @@ def _fold(op_type: str, attributes: Attributes, inputs: Sequence[Fact], result: 
                 fill = _fill(constants.evaluate(op_type, fills, attributes, result.dtype, None))
     if data is not None:
         fill, is_constant = _fill(data), is_constant or not constants.is_symbolic(data)
-    return Fact(result.dtype, result.shape, data, fill, is_constant)
+    return replace(result, data=data, fill=fill, is_constant=is_constant)

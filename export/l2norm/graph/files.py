@@ -18,7 +18,7 @@ from google.protobuf.message import DecodeError, EncodeError
 from l2norm.errors import L2NormError
 from l2norm.file_kinds import HEAD_BYTES, refuse_other_kinds
 from l2norm.graph import tensors
-from l2norm.graph.checks import from_proto
+from l2norm.graph.protos import from_proto, to_proto
 from l2norm.staging import publish, scratch_beside
 
 MAX_PROTO_BYTES = 2**31 - 1  # protobuf's limit
@@ -221,7 +221,7 @@ def _stage_model(
     for (tensor, replace), offset in zip(weights, _offsets(weights), strict=True):
         replace(tensors.external_like(tensor, weights_file.name, offset))
     try:
-        (scratch / "model").write_bytes(ir.serde.serialize_model(model).SerializeToString())
+        (scratch / "model").write_bytes(to_proto(model).SerializeToString())
     except EncodeError as error:
         raise L2NormError("the graph is over 2 GB even without its weights") from error
     except ir.serde.SerdeError as error:

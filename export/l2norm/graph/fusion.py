@@ -1,17 +1,28 @@
 """`fuse`: prepare the model, survey it, rewrite it and report."""
 
+from contextlib import suppress
+
 import onnx
 import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.errors import L2NormError
-from l2norm.graph.checks import check_model, from_proto
-from l2norm.graph.fallback import MIN_OPSET, add_functions, standard_opset
-from l2norm.graph.nodes import all_nodes, has_references, in_order, our_nodes, top_graphs
-from l2norm.graph.opset import inline, raise_opset
+from l2norm.graph.checks import check_model
+from l2norm.graph.fallback import STYLE, Style
+from l2norm.graph.functions import add_functions, our_functions
+from l2norm.graph.layout import Layout
+from l2norm.graph.nodes import (
+    has_references,
+    in_order,
+    our_nodes,
+    read_attributes,
+    top_graphs,
+)
+from l2norm.graph.opset import MIN_OPSET, inline, raise_opset, standard_opset
+from l2norm.graph.protos import from_proto, to_proto
+from l2norm.graph.reasons import MismatchError
 from l2norm.graph.report import Refusal, Report, Site
 from l2norm.graph.rewrite import Rewriter, annotate
-from l2norm.graph.tracing import REDUCTIONS
 from l2norm.graph.walk import Survey
 
 
@@ -20,7 +31,7 @@ def fuse(model: onnx.ModelProto) -> tuple[onnx.ModelProto, Report]:
     working = from_proto(model)
     report = fuse_model(working)
     if report.sites or report.notes:
-        return ir.serde.serialize_model(working), report
+        return to_proto(working), report
     unchanged = onnx.ModelProto()
     unchanged.CopyFrom(model)
     return unchanged, report
@@ -30,18 +41,17 @@ def fuse_model(model: ir.Model, *, trainable: bool = False) -> Report:
     """Fuse in place. With `trainable`, parameters are not taken for constants."""
     check_model(model)
     report = Report()
-    triggers = {*REDUCTIONS, "LpNormalization", *spec.SIGNATURES}
-    if not any(node.op_type in triggers for node in all_nodes(model)):
-        return report
     _sort(model)
+    opset = standard_opset(model)
     survey = _survey(model, trainable, report)
     rewritten = Rewriter(model, survey).run() if survey.matches else set()
+    is_stale = False
     for node in in_order(model.graph):
         if node.domain == spec.DOMAIN:
+            _note_broadcast(node, survey)
             for output in node.outputs:
-                annotate(output, survey.facts[output])
-    nodes = our_nodes(model)
-    for node in nodes:
+                is_stale |= annotate(output, survey.facts[output])
+    for node in our_nodes(model):
         if not has_references(node):
             (report.sites if node in rewritten else report.existing).append(Site.of(node))
     report.refusals = [
@@ -49,12 +59,30 @@ def fuse_model(model: ir.Model, *, trainable: bool = False) -> Report:
         for node, reason in survey.refusals.items()
         if node.graph is not None
     ]
-    if not rewritten and all(node.op_identifier() in model.functions for node in nodes):
+    if not our_nodes(model):
         return report
+    before = _serialised_functions(model)
     add_functions(model)
-    if not rewritten:
-        report.notes.append("Added the missing fallback functions.")
+    report.note_opset(opset, standard_opset(model))
+    if not rewritten and before != _serialised_functions(model):
+        change = "Updated the" if before else "Added the missing"
+        report.notes.append(f"{change} fallback functions.")
+    if not rewritten and is_stale:
+        report.notes.append("Updated the shapes that the file gives for our nodes' outputs.")
     return report
+
+
+def _serialised_functions(model: ir.Model) -> list[onnx.FunctionProto]:
+    return list(map(ir.serde.serialize_function, our_functions(model)))
+
+
+def _note_broadcast(node: ir.Node, survey: Survey) -> None:
+    """A scaled node that has no style yet may still spare its fallback the reshaping of S."""
+    if node.op_type == spec.SCALED_FORWARD and STYLE not in node.attributes:
+        x, scale = (survey.facts[value] for value in node.inputs)
+        with suppress(MismatchError):
+            if Layout.of(x).fits_scale(scale.shape, read_attributes(node).axes):
+                node.attributes.add(ir.AttrInt64(STYLE, Style.SCALE_BROADCASTS.value))
 
 
 class FusePass(ir.passes.InPlacePass):
@@ -89,7 +117,7 @@ def _survey(model: ir.Model, trainable: bool, report: Report) -> Survey:
     """Match, after any change that the matches turn out to need."""
     survey = Survey(model, trainable)
     if standard_opset(model) < MIN_OPSET and (survey.matches or our_nodes(model)):
-        report.notes.append(raise_opset(model))
+        raise_opset(model, MIN_OPSET)
         survey = Survey(model, trainable)
     while survey.ambiguous:
         names = sorted(function.name for function in survey.ambiguous)

@@ -5,14 +5,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from l2norm.graph.facts import Dim, Fact, Shape, broadcast_dims
+from l2norm.graph.facts import Dim, Fact, Shape, broadcast_dims, likely
+from l2norm.graph.reasons import MismatchError, fixable
 
 # Stands in for an unknown rank: so large that axes counted from the two ends never meet.
 _ANY_RANK = 32
-
-
-class MismatchError(Exception):
-    """Why a chain is not the operator's formula. The message completes a refusal."""
+_UNKNOWN_RANK = fixable(
+    "the input's rank is unknown, so its axes cannot be followed",
+    "give the model's inputs their shapes, and each Squeeze its axes",
+)
 
 
 class Axis(NamedTuple):
@@ -94,11 +95,12 @@ class Layout:
 
     def _need_rank(self) -> None:
         if not self.has_rank:
-            raise MismatchError("the input's rank is unknown, so its axes cannot be followed")
+            raise MismatchError(_UNKNOWN_RANK)
 
     def _take(self, axes: Sequence[int] | None) -> list[int]:
         if axes is None:
-            self._need_rank()
+            if self.x.is_rank_doubtful or not self.has_rank:
+                raise MismatchError(_UNKNOWN_RANK)
             return list(range(len(self.axes)))
         return _positions(axes, len(self.axes))
 
@@ -167,7 +169,7 @@ class Layout:
         return self._with(map(self._stretched, padded, sizes))
 
     def _stretched(self, axis: Axis, size: Dim | None) -> Axis:
-        if size == axis.size:
+        if likely(size) == likely(axis.size):
             return axis
         # An axis of x grows only if it happens to have length 1, so its contents are now unknown.
         return Axis(axis.sources, None) if self._long(axis.sources) else Axis((), size)
@@ -210,10 +212,10 @@ class Layout:
         product = 1
         for length in range(1, len(sources) + 1):
             run = tuple(sources[:length] if end == 0 else sources[-length:])
-            dim = self.x_shape[run[-1 - end]]
-            if isinstance(dim, str):
+            dim = likely(self.x_shape[run[-1 - end]])
+            if not isinstance(dim, int):
                 return run if length == 1 and dim == size else ()
-            if (product := product * dim) == size:
+            if (product := product * dim) == likely(size):
                 return run
         return ()
 
@@ -237,7 +239,7 @@ class Layout:
             sources = self._long(ours.sources)
             if self._long(theirs.sources) != (() if summed.issuperset(sources) else sources):
                 raise MismatchError("the norm is broadcast along other axes than it was taken over")
-            if theirs.size not in (1, ours.size) or theirs.size is None:
+            if likely(theirs.size) not in (1, likely(ours.size)) or theirs.size is None:
                 raise MismatchError("the norm is expanded to a shape that may not be the input's")
         positions = [i for i, a in enumerate(self.axes) if a.sources and self._covers(summed, a)]
         if not positions:
@@ -250,10 +252,12 @@ class Layout:
     def _covers(self, summed: frozenset[int], axis: Axis) -> bool:
         return summed.issuperset(self._long(axis.sources) or axis.sources)
 
-    def spell(self, span: range) -> tuple[int, ...]:
-        """The `axes` attribute: trailing axes count from the end, as do those that came so."""
+    def spell(self, span: range, came_from_end: bool | None) -> tuple[int, ...]:
+        """The `axes` attribute. Unless the rank is certain, it counts as the chain did."""
         rank = len(self.axes)
         from_end = span.stop == rank if self.has_rank else span.start >= _ANY_RANK // 2
+        if self.x.is_rank_doubtful and came_from_end is not None:
+            from_end = came_from_end
         return tuple(axis - rank if from_end else axis for axis in span)
 
     def _pad(self, shape: Shape | None) -> Shape | None:
@@ -269,6 +273,10 @@ class Layout:
 
     def fits_scale(self, shape: Shape | None, axes: Sequence[int]) -> bool:
         """Whether a factor of this shape holds one value, or one per position along `axes`."""
-        span = self._take(axes)
-        per_position = tuple(a.size if i in span else 1 for i, a in enumerate(self.axes))
-        return self._pad(shape) in (per_position, (1,) * len(self.axes))
+        span, padded = self._take(axes), self._pad(shape)
+        if padded is None or set(padded) == {1}:
+            return padded is not None
+        if self.x.is_rank_doubtful and max(axes) >= 0:
+            return False  # a factor is aligned from the end, and these axes from the start
+        per_position = (likely(a.size) if i in span else 1 for i, a in enumerate(self.axes))
+        return tuple(map(likely, padded)) == tuple(per_position)

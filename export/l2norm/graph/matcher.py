@@ -13,10 +13,10 @@ import onnx_ir as ir
 from l2norm import spec
 from l2norm.graph.constants import CASTS
 from l2norm.graph.facts import Attributes, Facts
-from l2norm.graph.fallback import DEFAULT_STYLE, ZERO_GUARD_LOG2, Style
-from l2norm.graph.layout import MismatchError
-from l2norm.graph.nodes import attributes_from, made_by, reads_only_shape, stash_type
+from l2norm.graph.fallback import ZERO_GUARD_LOG2, Style, style_of
+from l2norm.graph.nodes import attributes_from, made_by, naming, reads_only_shape, stash_type
 from l2norm.graph.norms import DIFFERENT_NORMS, MAX_FACTORS, Flawed, Norm
+from l2norm.graph.reasons import MismatchError, other_formula, other_order
 from l2norm.graph.scales import Match, is_normal
 from l2norm.graph.tracing import FLOAT_TYPES, Step, Tracer
 
@@ -82,19 +82,25 @@ class Matcher:
 
     def note_existing(self, node: ir.Node, values: Attributes) -> None:
         """One of our nodes may still take in the scale that follows it."""
-        x, y, attributes = node.inputs[0], node.outputs[0], attributes_from(values)
+        x, y = node.inputs[0], node.outputs[0]
         layout, dtype = self._tracer.view(x).layout, self._facts[y].dtype
-        if layout.has_rank:
-            spec.axis_span(attributes.axes, len(layout.axes))
+        with naming(node):
+            attributes = attributes_from(values)
+            if layout.has_rank and not layout.x.is_rank_doubtful:
+                spec.axis_span(attributes.axes, len(layout.axes))
         self._normalised[y] = None
         if x is not None and dtype is not None and dtype in FLOAT_TYPES:
             stash = ir.DataType(values.get("stash_type", stash_type(dtype)))
-            self._normalised[y] = Match(x, attributes, dtype, stash, layout, DEFAULT_STYLE)
+            self._normalised[y] = Match(x, attributes, dtype, stash, layout, style_of(node))
 
     def _match(self, node: ir.Node, step: Step) -> Match | None:
         operands = [value for value in step.inputs if value is not None]
         if step.op_type == "LpNormalization":
-            return self._lp_normalization(step, *operands)
+            order, axis = step.attributes.get("p", 2), step.attributes.get("axis", -1)
+            return self._single_node(step, operands[0], order, axis)
+        if step.op_type == "Normalizer":
+            order = {"L1": 1, "L2": 2}.get(step.attributes.get("norm", "MAX"), "inf")
+            return self._single_node(step, operands[0], order, -1)
         if step.op_type not in ("Mul", "Div") and (step.op_type, len(operands)) != ("Einsum", 2):
             self._tracer.trace(step)
             return None
@@ -108,23 +114,23 @@ class Matcher:
         self._note_other_numerator(node, step)
         return None
 
-    def _lp_normalization(self, step: Step, x: ir.Value) -> Match:
-        if (order := step.attributes.get("p", 2)) != 2:
-            raise MismatchError(f"the norm has p={order}, not 2")
-        axes = [step.attributes.get("axis", -1)]
-        layout, summed = self._tracer.view(x).layout.reduce(axes, keep=True)
-        return self._site(step, _Product(x), Norm(layout, summed, -1, in_one_pass=True))
+    def _single_node(self, step: Step, x: ir.Value, order: object, axis: int) -> Match:
+        if order != 2:
+            raise MismatchError(other_order(order))
+        layout, summed = self._tracer.view(x).layout.reduce([axis], keep=True)
+        return self._site(step, _Product(x), Norm(layout, summed, -1, from_end=axis < 0))
 
     def _take_in_scale(self, step: Step, y: ir.Value, scale: ir.Value) -> Match | None:
         """`y * scale` or `y / scale`, where y is normalised and nothing else reads it."""
         match = self._read_only_by(step, y)
         if match is None or match.other_factors or step.op_type == "Einsum":
             return None
+        style = match.style & ~Style.SCALES_THE_NORM
         if step.op_type == "Div":
             scaled = match.times_constant(scale, self._facts, exponent=-1)
         else:
-            scaled = match.times(scale, self._facts)
-        return replace(scaled, absorbed=y) if scaled else None
+            scaled, style = match.times(scale, self._facts), style | Style.SCALES_BY_MUL
+        return replace(scaled, style=style, absorbed=y) if scaled else None
 
     def _divide_by_own_norm(self, step: Step, numerator: ir.Value, other: ir.Value) -> Match | None:
         form = self._tracer.forms.get(other)
@@ -164,19 +170,28 @@ class Matcher:
     def _note_other_numerator(self, node: ir.Node, step: Step) -> None:
         """`a / norm(x)` is worth a refusal, unless `a` turns out to be a scale."""
         form = self._tracer.forms.get(step.output)
-        if isinstance(form, Norm) and len(form.factors) == 1 and form.factors[0] in step.inputs:
-            self.refusals[node] = "the norm is that of another tensor"
-            self._may_be_scale[form.factors[0]].append(node)
+        factors = form.factors if isinstance(form, Norm) else ()
+        if (
+            len(factors) == 1
+            and factors[0] in step.inputs
+            and not self._facts[factors[0]].is_constant
+        ):
+            self.refusals[node] = other_formula("the norm is that of another tensor")
+            self._may_be_scale[factors[0]].append(node)
         divisor = self._tracer.forms.get(step.inputs[1]) if step.op_type == "Div" else None
         if isinstance(divisor, Flawed) and divisor.reason == DIFFERENT_NORMS:
             self.refusals[node] = DIFFERENT_NORMS
 
     def _site(self, step: Step, numerator: _Product, norm: Norm) -> Match:
         if norm.exponent != -1:
-            raise MismatchError(f"it multiplies by the norm to the power {norm.exponent:g}, not -1")
+            cause = f"it multiplies by the norm to the power {norm.exponent:g}"
+            raise MismatchError(other_formula(cause))
         x, layout = numerator.x, self._tracer.view(numerator.x).layout
         span = layout.normalised_span(norm.layout, norm.summed)
         dtype = self._facts[x].dtype or self._facts[step.output].dtype
+        is_cast = step.op_type == "Normalizer" and dtype != ir.DataType.FLOAT
+        if is_cast:
+            dtype = ir.DataType.FLOAT  # which is what it gives for any input
         if dtype is None or dtype not in FLOAT_TYPES:
             raise MismatchError(f"its type is {dtype or 'unknown'}, which the operator lacks")
         if self._facts[x].is_constant:
@@ -188,11 +203,16 @@ class Matcher:
         stash = stash_type(ir.DataType.DOUBLE if norm.in_double else dtype)
         if norm.min_norm == 2.0 ** ZERO_GUARD_LOG2[stash] and not norm.norm_epsilon:
             norm = replace(norm, min_norm=0.0)  # written by unfuse
-        attributes = spec.Attributes(layout.spell(span), *map(_as_attribute, norm.epsilons))
-        style = Style.MULTIPLY_BY_INVERSE if step.op_type in ("Mul", "Einsum") else Style.PLAIN
-        if norm.in_one_pass:
-            style |= Style.SUM_IN_ONE_PASS
-        match = Match(x, attributes, dtype, stash, layout, style, coefficient)
+        axes = layout.spell(span, norm.from_end)
+        attributes = spec.Attributes(axes, *map(_as_attribute, norm.epsilons))
+        style = norm.style
+        if step.op_type == "Mul":
+            style |= Style.MULTIPLIES_BY_INVERSE
+        if numerator.factors:
+            style |= Style.SCALES_BY_MUL
+        elif norm.factors or norm.coefficient != 1:
+            style |= Style.SCALES_THE_NORM
+        match = Match(x, attributes, dtype, stash, layout, style, coefficient, is_cast=is_cast)
         for factor in (*norm.factors, *numerator.factors):
             scaled = match.times(factor, self._facts)
             match = scaled or replace(match, other_factors=(*match.other_factors, factor))

@@ -1,6 +1,8 @@
 """Reading and writing the nodes of our domain, and walking a model."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
 import onnx_ir as ir
@@ -32,12 +34,19 @@ def attributes_from(values: Mapping[str, Any]) -> spec.Attributes:
     return spec.Attributes(tuple(values.get("axes", spec.Attributes.axes)), *epsilons)
 
 
-def read_attributes(node: ir.Node) -> spec.Attributes:
-    """The axes and epsilons of one of our nodes."""
+@contextmanager
+def naming(node: ir.Node) -> Iterator[None]:
+    """Put the node's name in front of a complaint about its attributes."""
     try:
-        return attributes_from({name: a.value for name, a in node.attributes.items()})
+        yield
     except (L2NormError, TypeError) as error:
         raise L2NormError(f"{node.op_type} node {node_name(node)!r}: {error}") from error
+
+
+def read_attributes(node: ir.Node) -> spec.Attributes:
+    """The axes and epsilons of one of our nodes."""
+    with naming(node):
+        return attributes_from({name: a.value for name, a in node.attributes.items()})
 
 
 def has_references(node: ir.Node) -> bool:
@@ -133,6 +142,11 @@ class Names:
             self._count += 1
         self._taken.add(name)
         return name
+
+    def unused_prefix(self, stem: str) -> str:
+        """A prefix that occurs nowhere in any name."""
+        text = "\n".join(name for name in self._taken if name and stem in name)
+        return next(prefix for number in count() if (prefix := f"{stem}{number}_") not in text)
 
     def give(self, node: ir.Node, stem: str) -> ir.Node:
         """Name a new node and its one output."""

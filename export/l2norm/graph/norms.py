@@ -9,13 +9,15 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from l2norm.graph.constants import rounded
-from l2norm.graph.layout import Layout, MismatchError
+from l2norm.graph.fallback import Style
+from l2norm.graph.layout import Layout
+from l2norm.graph.reasons import MismatchError, other_formula
 
 # Exporters write "no upper bound" as the largest float.
 _FLOAT32_MAX, _FLOAT64_MAX = 3.4e38, 1.79e308
 MAX_FACTORS = 4
 TEST_MISUSED = "a test of the norm is used in another formula"
-MEAN = "it takes a mean and not a sum, as RMSNorm and LayerNorm do"
+MEAN = other_formula("the squares are averaged, as in RMSNorm and LayerNorm")
 DIFFERENT_NORMS = "it combines two different norms"
 
 
@@ -35,6 +37,7 @@ class Power:
     exponent: float
     coefficient: float = 1.0
     offset: float = 0.0
+    style: Style = Style.PLAIN  # how the squares are made
 
     def times(self, constant: float) -> "Power":
         """self * constant."""
@@ -65,7 +68,8 @@ class Norm:
     factors: tuple[ir.Value, ...] = ()
     replaces_zero: bool = False  # the chain has another value on zero rows, which cannot matter
     in_double: bool = False
-    in_one_pass: bool = False  # the squares are summed by the node that makes them
+    style: Style = Style.PLAIN
+    from_end: bool | None = None  # whether the reduction's axes are negative, if it lists any
 
     @property
     def epsilons(self) -> tuple[float, float, float]:
@@ -166,7 +170,7 @@ class Norm:
 
     def _floor(self, bound: float, is_floor: bool) -> "Norm":
         if not is_floor:
-            raise MismatchError("the norm is clamped from above")
+            raise MismatchError(other_formula("the norm is clamped from above"))
         least = (bound / self.coefficient) ** (1 / self.exponent)
         return replace(self, min_norm=max(self.min_norm, least - self.norm_epsilon))
 

@@ -1,4 +1,4 @@
-"""Changes that make room for our nodes: raising an old opset, and inlining functions."""
+"""A model's opset and IR version, and the changes to them that make room for our nodes."""
 
 from collections.abc import Callable
 
@@ -10,22 +10,70 @@ from onnx_ir.passes.common import InlinePass
 from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.graph import tensors
-from l2norm.graph.fallback import MIN_OPSET, import_standard_ops, standard_opset
-from l2norm.graph.nodes import all_graphs, all_nodes, node_name
+from l2norm.graph.nodes import all_graphs, all_nodes, node_name, opset_imports
+
+MIN_OPSET = 13  # the oldest in which we write standard operators
+# A function needs CastLike to serve any type. Functions came in the same release of ONNX.
+FUNCTION_OPSET = 15
+_FUNCTION_IR_VERSION = 8
+
+
+def standard_opset(model: ir.Model) -> int:
+    """The model's version of the standard operators."""
+    return model.opset_imports.get("", model.opset_imports.get("ai.onnx", FUNCTION_OPSET))
+
+
+def _import_everywhere(model: ir.Model, opset: int) -> None:
+    """A function may have imported another opset, but only if its operators are alike in both."""
+    for imports in opset_imports(model):
+        imports["ai.onnx" if "ai.onnx" in imports else ""] = opset
+
+
+def allow_functions(model: ir.Model) -> None:
+    """Raise the IR version to one that has local functions."""
+    if model.ir_version < 4:
+        # IR 3 had to list weights as inputs. From IR 4 on, that would make them overridable.
+        inputs = [value for value in model.graph.inputs if not value.is_initializer()]
+        model.graph.inputs.clear()
+        model.graph.inputs.extend(inputs)
+    model.ir_version = max(model.ir_version, _FUNCTION_IR_VERSION)
 
 
 def inline(model: ir.Model, is_chosen: Callable[[ir.Function], bool]) -> None:
     """Replace the calls of these functions with their bodies."""
-    import_standard_ops(model)
+    _import_everywhere(model, standard_opset(model))
     try:
         InlinePass(is_chosen)(model)
     except (ValueError, RuntimeError) as error:
         raise L2NormError(f"a local function cannot be inlined: {str(error)[:200]!r}") from error
 
 
-def raise_opset(model: ir.Model) -> str:
-    """Convert in place, and return a note for the report."""
+def raise_opset(model: ir.Model, least: int) -> None:
+    """Give the model and its functions one opset, no older than `least`, which is 13 to 15."""
     opset = standard_opset(model)
+    if opset < MIN_OPSET:
+        _convert_to_min_opset(model, opset)
+    # From 13 to 15, operators only gain types and attributes, but for this one.
+    if opset < 14 <= least:
+        for node in all_nodes(model):
+            if node.op_type == "BatchNormalization" and len(node.outputs) > 1:
+                _declare_training_mode(node)
+    _import_everywhere(model, max(opset, least))
+
+
+def _declare_training_mode(node: ir.Node) -> None:
+    """Before opset 14, a BatchNormalization is in training mode if it has further outputs."""
+    if any(output.uses() or output.is_graph_output() for output in node.outputs[3:]):
+        raise L2NormError(
+            f"the BatchNormalization {node_name(node)!r} gives its batch's statistics, which "
+            f"opset {FUNCTION_OPSET} cannot do: export the model in evaluation mode"
+        )
+    if any(output.name for output in node.outputs[1:]):
+        node.attributes.add(ir.AttrInt64("training_mode", 1))
+    node.resize_outputs(3 if "training_mode" in node.attributes else 1)
+
+
+def _convert_to_min_opset(model: ir.Model, opset: int) -> None:
     # ONNX's converter drops functions and metadata, and would copy the weights.
     inline(model, lambda function: function.domain != spec.DOMAIN)
     weights: dict[str, ir.TensorProtocol] = {}
@@ -47,8 +95,8 @@ def raise_opset(model: ir.Model) -> str:
         onnx.shape_inference.InferenceError,
     ) as error:
         raise L2NormError(
-            f"ONNX cannot convert the model from opset {opset} to {MIN_OPSET}, "
-            f"which the operator needs: {str(error)[-200:]!r}"
+            f"ONNX cannot convert the model from opset {opset}, which is too old for the operator: "
+            f"{str(error)[-200:]!r}"
         ) from error
     finally:
         for tensor, replace in slots:
@@ -61,7 +109,6 @@ def raise_opset(model: ir.Model) -> str:
         _keep_resize_rounding(raised)
     _copy_metadata(model, raised)
     model.graph = raised.graph
-    return f"Raised the opset from {opset} to {MIN_OPSET}."
 
 
 def _keep_resize_rounding(model: ir.Model) -> None:
@@ -73,7 +120,7 @@ def _keep_resize_rounding(model: ir.Model) -> None:
         if scales is None or scales.numpy().min() < 1 < scales.numpy().max():
             raise L2NormError(
                 f"the nearest Resize {node_name(node)!r} may round otherwise once opset 10 is "
-                f"raised to {MIN_OPSET}, which the operator needs: export in opset 11 or later"
+                "raised, as the operator needs: export in opset 11 or later"
             )
         if scales.numpy().min() < 1:
             node.attributes.add(ir.AttrString("nearest_mode", "ceil"))
@@ -94,3 +141,5 @@ def _copy_metadata(source: ir.Model, target: ir.Model) -> None:
         if key in originals:
             item.metadata_props.update(originals[key].metadata_props)
             item.doc_string = originals[key].doc_string
+            if isinstance(item, ir.Value) and isinstance(original := originals[key], ir.Value):
+                item.type, item.shape = original.type or item.type, original.shape or item.shape

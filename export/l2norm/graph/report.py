@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.graph.nodes import node_name, read_attributes
+from l2norm.graph.reasons import with_advice
 
 _TYPE_NAMES = {number: name for name, number in spec.TYPES.items()}
 
@@ -53,7 +54,7 @@ class Site:
 
 @dataclass(frozen=True)
 class Refusal:
-    """Something that looks like a normalisation and was left as it is."""
+    """Something that looks like a normalisation and was left. The reason ends with what to do."""
 
     name: str
     module: str
@@ -62,7 +63,7 @@ class Refusal:
     @classmethod
     def of(cls, node: ir.Node, reason: str) -> "Refusal":
         """Describe a node."""
-        return cls(node_name(node), module_path(node), reason)
+        return cls(node_name(node), module_path(node), with_advice(reason))
 
     def __str__(self) -> str:
         return f"{_place(self.name, self.module)}: {self.reason}"
@@ -81,6 +82,11 @@ class Report:
     refusals: list[Refusal] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     existing: list[Site] = field(default_factory=list)
+
+    def note_opset(self, before: int, after: int) -> None:
+        """Say so if the opset changed."""
+        if after != before:
+            self.notes.append(f"Raised the opset from {before} to {after}.")
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, ready for JSON."""

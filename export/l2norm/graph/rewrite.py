@@ -3,12 +3,13 @@
 from collections import ChainMap
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from l2norm import spec
-from l2norm.graph.facts import Fact, is_unnamed
+from l2norm.graph.facts import Fact, is_unnamed, likely
 from l2norm.graph.fallback import STYLE, Style
 from l2norm.graph.nodes import (
     STANDARD_DOMAINS,
@@ -20,16 +21,21 @@ from l2norm.graph.nodes import (
     subgraphs,
     top_graphs,
 )
+from l2norm.graph.quantised import keep_out_of_8_bits
 from l2norm.graph.scales import Match
 from l2norm.graph.walk import Survey
 
 
-def annotate(value: ir.Value, like: Fact) -> None:
-    """ONNX Runtime cannot infer a custom node's output, so the file must describe it."""
+def annotate(value: ir.Value, like: Fact) -> bool:
+    """Describe our node's output, which other tools cannot infer. True if its shape changed."""
     if value.type is None and like.dtype is not None:
         value.dtype = like.dtype
-    if value.shape is None and like.shape is not None and not value.is_graph_output():
-        value.shape = ir.Shape([None if is_unnamed(dim) else dim for dim in like.shape])
+    if like.shape is None or value.is_graph_output():
+        return False
+    declared = value.shape
+    dims = [None if is_unnamed(dim) else likely(dim) for dim in like.shape]
+    value.shape = ir.Shape(dims)
+    return str(declared) != str(value.shape)
 
 
 class Rewriter:
@@ -51,8 +57,9 @@ class Rewriter:
                     assert node.graph is not None
                     node.graph.remove(node)
                 elif node in self._survey.matches:
-                    self._rewrite(node, self._survey.matches[node], graph is self._model.graph)
+                    self._rewrite(node, self._survey.matches[node])
             self._unshadow(graph, ChainMap())
+        keep_out_of_8_bits(self._released, self._names)
         for value in self._released:
             if value.is_initializer() and not _is_used(value) and not value.is_graph_input():
                 assert value.graph is not None
@@ -88,25 +95,20 @@ class Rewriter:
         for position, value in enumerate(inputs):
             node.replace_input_with(position, value)
 
-    def _rewrite(self, last: ir.Node, match: Match, is_in_main_graph: bool) -> None:
+    def _rewrite(self, last: ir.Node, match: Match) -> None:
         """The chain's last node is reused, so its output keeps its name, uses and metadata."""
 
-        def insert(op_type: str, *inputs: ir.Value, **attributes: ir.TensorProtocol) -> ir.Value:
+        def insert(op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
             node = ir.node(op_type, inputs, attributes, metadata_props=dict(last.metadata_props))
             last.prepend(self._names.give(node, node_name(last)))
             return node.outputs[0]
 
-        # A function's shapes depend on the call.
-        shape = self._survey.facts[match.x].shape if is_in_main_graph else None
+        x = insert("Cast", match.x, to=int(match.dtype)) if match.is_cast else match.x
         scales = list(match.scales)
-        # On short rows ONNX Runtime is slow to broadcast one value, unless it has the full rank.
-        constant = np.full([1] * len(shape or ()), match.coefficient, match.dtype.numpy())
-        is_scalar = any(set(self._survey.facts[scale].shape or ()) <= {1} for scale in scales)
+        constant = np.array(match.coefficient, match.dtype.numpy())
         if constant != 1:
             scales.insert(0, insert("Constant", value=ir.tensor(constant, match.dtype)))
-        inputs = (
-            [match.x, reduce(lambda a, b: insert("Mul", a, b), scales)] if scales else [match.x]
-        )
+        inputs = [x, reduce(lambda a, b: insert("Mul", a, b), scales)] if scales else [x]
         node = last
         last.attributes.clear()
         if match.other_factors:
@@ -118,11 +120,13 @@ class Rewriter:
             self._set_inputs(last, (y, match.other_factors[-1]))
         node.domain, node.version = spec.DOMAIN, None
         node.op_type = spec.SCALED_FORWARD if scales else spec.FORWARD
-        node.meta[STYLE] = match.style if is_scalar else match.style | Style.SCALE_BROADCASTS
-        attributes = node_attributes(match.attributes, match.stash)
+        style = match.style | Style.SCALE_BROADCASTS
+        attributes = {**node_attributes(match.attributes, match.stash), STYLE: style.value}
         node.attributes.update((a.name, a) for a in ir.convenience.convert_attributes(attributes))
         self._set_inputs(node, inputs)
-        annotate(node.outputs[0], Fact(match.dtype, shape))
+        node.outputs[0].dtype = match.dtype
+        like = self._survey.facts[match.x]
+        self._survey.facts.add_input(node.outputs[0], match.dtype, like.shape, [like])
         self._rewritten.add(node)
         self._redirect_shape_readers(match)
 

@@ -33,6 +33,7 @@ class Match:
     scales: tuple[ir.Value, ...] = ()  # each holds one value, or one per position
     other_factors: tuple[ir.Value, ...] = ()
     absorbed: ir.Value | None = None  # the output before the last scale, no longer needed
+    is_cast: bool = False  # x must first be cast to `dtype`
 
     def times_constant(self, value: ir.Value, facts: Facts, exponent: int) -> "Match | None":
         """With value ** exponent in the coefficient, if the value is one known number."""

@@ -15,13 +15,15 @@ import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.graph.constants import CASTS, RESHAPES
-from l2norm.graph.facts import Attributes, Fact, Facts, is_unnamed
-from l2norm.graph.layout import Layout, MismatchError
+from l2norm.graph.facts import Attributes, Fact, Facts, is_unnamed, likely
+from l2norm.graph.fallback import Style
+from l2norm.graph.layout import Layout
 from l2norm.graph.nodes import made_by
 from l2norm.graph.norms import MEAN, TEST_MISUSED, Flawed, Form, Norm, Power, Threshold, View
+from l2norm.graph.reasons import MismatchError, fixable, other_order
 
 FLOAT_TYPES = frozenset(map(ir.DataType, spec.TYPES.values()))
-_MOVES = RESHAPES | CASTS | {"Expand", "Identity", "Tile", "Transpose"}
+MOVES = RESHAPES | CASTS | {"Expand", "Identity", "Tile", "Transpose"}
 REDUCTIONS = frozenset(
     {
         "Einsum",
@@ -80,7 +82,7 @@ class Tracer:
             "Sum": self._add,
             "Where": self._where,
             **dict.fromkeys(_COMPARISONS, self._compare),
-            **dict.fromkeys(_MOVES, self._move_form),
+            **dict.fromkeys(MOVES, self._move_form),
         }
 
     def view(self, value: ir.Value | None) -> View:
@@ -170,7 +172,9 @@ class Tracer:
         if step.op_type in ("Squeeze", "Unsqueeze") and (axes := self._axes(step)):
             return layout.squeeze(axes) if step.op_type == "Squeeze" else layout.unsqueeze(axes)
         if step.op_type in RESHAPES:
-            return layout.reshape(self._facts[step.output].shape)
+            result = self._facts[step.output]
+            is_guess = result.is_rank_doubtful and step.op_type == "Squeeze"
+            return layout.reshape(None if is_guess else result.shape)
         return layout
 
     def _next_view(self, step: Step) -> View | None:
@@ -178,7 +182,7 @@ class Tracer:
             view = self.view(step.inputs[0])
             signs = {"Abs"} if step.op_type == "Abs" else view.signs ^ {"Neg"}
             return View(view.layout, frozenset(signs))
-        if step.op_type not in _MOVES:
+        if step.op_type not in MOVES:
             return None
         view = self.view(step.inputs[0])
         layout = self._move(view.layout, step)
@@ -190,16 +194,20 @@ class Tracer:
             is_faithful = True
         # Where the file names a size that we could not, later nodes go by its name.
         sizes = zip(layout.sizes, self._facts[step.output].shape or (), strict=False)
-        is_renamed = any(is_unnamed(ours) and not is_unnamed(named) for ours, named in sizes)
+        is_renamed = any(
+            ours != named and not is_unnamed(named) and (is_unnamed(ours) or likely(named) != named)
+            for ours, named in sizes
+        )
         return View(layout, view.signs) if is_faithful and not is_renamed else None
 
     # Sums of squares
 
-    def _square(self, inputs: Sequence[ir.Value | None]) -> Power | None:
+    def _square(self, inputs: Sequence[ir.Value | None], style: Style) -> Power | None:
         if len(inputs) != 2 or self.source(inputs[0]) is not self.source(inputs[1]):
             return None
         a, b = map(self.view, inputs)
-        return Power(a.layout, 2) if a.signs == b.signs and a.layout.is_like(b.layout) else None
+        is_square = a.signs == b.signs and a.layout.is_like(b.layout)
+        return Power(a.layout, 2, style=style) if is_square else None
 
     def _scaled(self, power: Power, factor: ir.Value | None, exponent: int = 1) -> Power:
         constant, layout = self._constant(factor, power.layout)
@@ -207,14 +215,15 @@ class Tracer:
 
     def _product(self, step: Step) -> Power | None:
         """x * x, c * x**2 or (c * x) * x."""
-        if square := self._square(step.inputs):
+        style = Style.STORES_SQUARES | Style.SQUARES_BY_MUL
+        if square := self._square(step.inputs, style):
             return square
         for a, b in permutations(step.inputs):
             if power := self._powers.get(a):
                 return self._scaled(power, b)
             inner = made_by(a, "Mul") if a else None
             for x, factor in permutations(inner.inputs) if inner else ():
-                if square := self._square((x, b)):
+                if square := self._square((x, b), style):
                     return self._scaled(square, factor)
         return None
 
@@ -227,13 +236,13 @@ class Tracer:
             return self._powers.get(step.inputs[0]) or Power(self.view(step.inputs[0]).layout, 1)
         if step.op_type == "Pow":
             exponent, layout = self._constant(step.inputs[1], self.view(step.inputs[0]).layout)
-            return Power(layout, exponent)
+            return Power(layout, exponent, style=Style.STORES_SQUARES)
         if step.op_type == "Add":
             for term, other in permutations(step.inputs):
                 if (power := self._powers.get(term)) and not power.offset:
                     offset, layout = self._constant(other, power.layout)
                     return replace(power, layout=layout, offset=offset) if offset >= 0 else None
-        if step.op_type in _MOVES and (power := self._powers.get(step.inputs[0])):
+        if step.op_type in MOVES and (power := self._powers.get(step.inputs[0])):
             return replace(power, layout=self._move(power.layout, step))
         return None
 
@@ -241,7 +250,7 @@ class Tracer:
         """What a reduction adds up, if that is part of a norm."""
         operand = step.inputs[0]
         if step.op_type == "Einsum" and len(step.inputs) > 1:
-            return self._square(step.inputs)
+            return self._square(step.inputs, Style.STORES_SQUARES)
         if step.op_type == "MatMul":
             return self._self_product(step)
         if step.op_type in ("ReduceL1", "ReduceL2", "ReduceSumSquare"):
@@ -260,9 +269,8 @@ class Tracer:
         if rank < 2 or not row.layout.has_rank or row.layout.sizes[-2:-1] != (1,):
             return None
         turned = column.layout.transpose([*range(rank - 2), rank - 1, rank - 2])
-        return (
-            Power(turned, 2) if row.signs == column.signs and row.layout.is_like(turned) else None
-        )
+        is_square = row.signs == column.signs and row.layout.is_like(turned)
+        return Power(turned, 2, style=Style.STORES_SQUARES) if is_square else None
 
     def _reduced(self, step: Step, layout: Layout) -> tuple[Layout, frozenset[int]]:
         if step.op_type == "Einsum":
@@ -276,20 +284,20 @@ class Tracer:
     def _reduce(self, step: Step, summand: Power | Norm) -> Norm:
         if step.op_type == "ReduceMax" or summand.exponent != 2:
             order = "inf" if step.op_type == "ReduceMax" else f"{summand.exponent:g}"
-            raise MismatchError(f"the norm has p={order}, not 2")
+            raise MismatchError(other_order(order))
         layout, summed = self._reduced(step, summand.layout)
         terms = layout.count(summed)
         if isinstance(summand, Norm):
             norm = replace(summand, layout=layout, summed=summed | summand.summed)
         else:
-            norm = Norm(layout, summed, exponent=2, coefficient=summand.coefficient)
+            norm = Norm(layout, summed, 2, coefficient=summand.coefficient, style=summand.style)
             if summand.offset and terms is None:
                 raise MismatchError("an epsilon is added to a number of squares that is not fixed")
             norm = norm.plus(summand.offset * (terms or 0))
         if self._facts[step.output].dtype == ir.DataType.DOUBLE:
             norm = replace(norm, in_double=True)
-        if step.op_type in ("ReduceL2", "ReduceSumSquare"):
-            norm = replace(norm, in_one_pass=True)
+        if step.op_type.startswith("Reduce") and (axes := self._axes(step)):
+            norm = replace(norm, from_end=max(axes) < 0)
         if step.op_type == "ReduceMean":
             if not terms:
                 raise MismatchError(MEAN)
@@ -300,7 +308,7 @@ class Tracer:
 
     def _next_form(self, step: Step) -> Form | None:
         summand = self._summand(step) if step.op_type in REDUCTIONS else None
-        operands = step.inputs[:1] if step.op_type in _MOVES else step.inputs
+        operands = step.inputs[:1] if step.op_type in MOVES else step.inputs
         origin = summand or next((self.forms[v] for v in operands if v in self.forms), None)
         if origin is None or step.op_type in ("Shape", "Size"):
             return None
@@ -332,7 +340,10 @@ class Tracer:
             raise MismatchError(form.reason)
         if fact.is_constant:
             raise MismatchError("its epsilon or exponent is not one value that can be read")
-        raise MismatchError("its epsilon or exponent is learned, overridable or computed")
+        cause = "its epsilon or exponent is learned, overridable or computed"
+        if value is not None and value.is_initializer() and value.is_graph_input():
+            cause = fixable(cause, f"remove {value.name!r} from the graph's inputs")
+        raise MismatchError(cause)
 
     def _split(self, operands: Sequence[ir.Value | None]) -> tuple[Norm, list[float]]:
         """The one norm among the operands, and the others, which must be constants."""

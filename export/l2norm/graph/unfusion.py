@@ -4,18 +4,12 @@ import onnx
 import onnx_ir as ir
 
 from l2norm import spec
-from l2norm.graph.checks import check_model, from_proto
-from l2norm.graph.fallback import (
-    MIN_OPSET,
-    Expansion,
-    common_style,
-    complete_attributes,
-    import_standard_ops,
-    remove_functions,
-    standard_opset,
-)
+from l2norm.graph.checks import check_model
+from l2norm.graph.fallback import Expansion
+from l2norm.graph.functions import complete_attributes, remove_functions
 from l2norm.graph.nodes import Names, all_graphs, has_references, node_dtype, node_name, our_nodes
-from l2norm.graph.opset import raise_opset
+from l2norm.graph.opset import FUNCTION_OPSET, MIN_OPSET, raise_opset, standard_opset
+from l2norm.graph.protos import from_proto, to_proto
 from l2norm.graph.report import Report, Site
 
 
@@ -23,17 +17,17 @@ def unfuse(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy of the model with standard ops in place of ours."""
     working = from_proto(model)
     unfuse_model(working)
-    return ir.serde.serialize_model(working)
+    return to_proto(working)
 
 
 def unfuse_model(model: ir.Model) -> Report:
     """Unfuse in place. The report's sites are the nodes that were replaced."""
     check_model(model)
     report = Report()
-    if standard_opset(model) < MIN_OPSET and our_nodes(model):
-        report.notes.append(raise_opset(model))
-    if our_nodes(model):
-        import_standard_ops(model)
+    opset = standard_opset(model)
+    if nodes := our_nodes(model):
+        raise_opset(model, MIN_OPSET if all(map(node_dtype, nodes)) else FUNCTION_OPSET)
+        report.note_opset(opset, standard_opset(model))
     names = Names(model)
     replacements: dict[ir.Value, ir.Value] = {}
     for node in our_nodes(model):
@@ -41,8 +35,8 @@ def unfuse_model(model: ir.Model) -> Report:
             report.sites.append(Site.of(node))
         complete_attributes(node)
         inputs = [value for value in node.inputs if value is not None]
-        expansion = Expansion(node.attributes, standard_opset(model), common_style([node]))
-        results = expansion.build(node.op_type, inputs, node_dtype(node))
+        expansion = Expansion([node], node.attributes, standard_opset(model))
+        results = expansion.build(inputs, for_any_type=False)
         for new in expansion.nodes:
             new.metadata_props.update(node.metadata_props)
             names.give(new, node_name(node))

@@ -4,14 +4,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.graph.facts import Attributes, Facts
-from l2norm.graph.fallback import standard_opset
+from l2norm.graph.lookout import Lookout
 from l2norm.graph.matcher import Matcher
 from l2norm.graph.nodes import STANDARD_DOMAINS, node_name, subgraphs
+from l2norm.graph.opset import standard_opset
 from l2norm.graph.scales import Match
 from l2norm.graph.tracing import Step, Tracer
 
@@ -35,14 +37,27 @@ def _resolve(node: ir.Node, bound: Attributes) -> dict[str, Any]:
 
 
 @contextmanager
-def _blaming(item: ir.Node | ir.Value) -> Iterator[None]:
-    """The rules assume the inputs and attributes that ONNX requires of each operator."""
+def _blaming(node: ir.Node, model: ir.Model) -> Iterator[None]:
+    """The rules assume what ONNX requires of each operator. Its checker says who is at fault."""
     try:
         yield
-    except (LookupError, TypeError, ValueError, AttributeError, AssertionError) as error:
-        name = node_name(item) if isinstance(item, ir.Node) else item.name
-        kind = "node" if isinstance(item, ir.Node) else "initializer"
-        raise L2NormError(f"the {kind} {name!r} is malformed: {str(error)[:200]!r}") from error
+    except L2NormError:
+        raise
+    except Exception as error:
+        context = onnx.checker.C.CheckerContext()
+        context.ir_version = model.ir_version
+        context.opset_imports = {**model.opset_imports, "": standard_opset(model)}
+        scope = onnx.checker.C.LexicalScopeContext()
+        try:
+            if not any(subgraphs(node)):  # a body alone lacks the names that it reads from outside
+                onnx.checker.check_node(ir.serde.serialize_node(node), context, scope)
+        except onnx.checker.ValidationError as fault:
+            cause = str(fault).partition("\n")[0][:200]
+            raise L2NormError(f"the node {node_name(node)!r} is malformed: {cause!r}") from fault
+        raise RuntimeError(
+            f"l2norm failed at the node {node_name(node)!r} ({error!r}). "
+            "If the model runs, this is a fault in l2norm: please report it"
+        ) from error
 
 
 class Survey:
@@ -54,6 +69,7 @@ class Survey:
         self._trainable = trainable
         self._tracer = Tracer(self.facts)
         self._matcher = Matcher(self.facts, self._tracer, trainable)
+        self._lookout = Lookout(self.facts)
         self._first_outcomes: dict[ir.Node, Match | None] = {}
         self.matches: dict[ir.Node, Match] = {}
         self.refusals = self._matcher.refusals
@@ -62,8 +78,7 @@ class Survey:
 
     def _walk(self, graph: ir.Graph, bound: Attributes, function: ir.Function | None) -> None:
         for value in graph.initializers.values():
-            with _blaming(value):
-                self._add_initializer(value)
+            self._add_initializer(value)
         for node in graph:
             for output in node.outputs:
                 self._tracer.forget(output)
@@ -75,10 +90,10 @@ class Survey:
                 for body in bodies:
                     self._bind_inputs(node, body)
                     self._walk(body, bound, function)
-                with _blaming(node):
+                with _blaming(node, self._model):
                     self._bind_outputs(node, bodies)
             else:
-                with _blaming(node):
+                with _blaming(node, self._model):
                     match = self._visit(node, _resolve(node, bound))
                 if match:
                     self.matches[node] = match
@@ -96,12 +111,16 @@ class Survey:
 
     def _visit(self, node: ir.Node, attributes: Attributes) -> Match | None:
         self.facts.add_node(node, attributes)
-        if (node.domain, node.op_type) == (spec.DOMAIN, spec.FORWARD):
+        match, operator = None, (node.domain, node.op_type)
+        if operator == (spec.DOMAIN, spec.FORWARD):
             self._matcher.note_existing(node, attributes)
-        if node.domain not in STANDARD_DOMAINS:
-            return None
-        op_type = "Identity" if self.facts.is_copy(node) else node.op_type
-        return self._matcher.match(node, Step(op_type, node.inputs, attributes, node.outputs[0]))
+        elif node.domain in STANDARD_DOMAINS or operator == ("ai.onnx.ml", "Normalizer"):
+            op_type = "Identity" if self.facts.is_copy(node) else node.op_type
+            step = Step(op_type, node.inputs, attributes, node.outputs[0])
+            match = self._matcher.match(node, step)
+        if (reason := self._lookout.reason_to_list(node)) and not match:
+            self.refusals.setdefault(node, reason)
+        return match
 
     def _call(self, node: ir.Node, function: ir.Function, attributes: Attributes) -> None:
         for position, parameter in enumerate(function.inputs):
@@ -126,4 +145,4 @@ class Survey:
         for position, output in enumerate(node.outputs, start=_CONTROL_FLOW[node.op_type]):
             first, *others = (self.facts[body.outputs[position]] for body in bodies)
             shape = first.shape if others and others[0].shape == first.shape else None
-            self.facts.add_input(output, first.dtype, shape)
+            self.facts.add_input(output, first.dtype, shape, [first, *others])
