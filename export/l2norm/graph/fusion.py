@@ -10,7 +10,9 @@ from l2norm.errors import L2NormError
 from l2norm.graph.checks import check_model
 from l2norm.graph.fallback import STYLE, Style
 from l2norm.graph.functions import add_functions, our_functions
-from l2norm.graph.layout import Layout
+from l2norm.graph.match.layout import Layout
+from l2norm.graph.match.reasons import MismatchError
+from l2norm.graph.match.survey import Survey
 from l2norm.graph.nodes import (
     has_references,
     in_order,
@@ -20,10 +22,8 @@ from l2norm.graph.nodes import (
 )
 from l2norm.graph.opset import MIN_OPSET, inline, raise_opset, standard_opset
 from l2norm.graph.protos import from_proto, to_proto
-from l2norm.graph.reasons import MismatchError
 from l2norm.graph.report import Refusal, Report, Site
 from l2norm.graph.rewrite import Rewriter, annotate
-from l2norm.graph.walk import Survey
 
 
 def fuse(model: onnx.ModelProto) -> tuple[onnx.ModelProto, Report]:

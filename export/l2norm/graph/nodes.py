@@ -11,6 +11,11 @@ from l2norm import spec
 from l2norm.errors import L2NormError
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+CASTS = frozenset({"Cast", "CastLike"})
+# These change a tensor's shape, but neither its values nor their order.
+RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
+# Each element of their output is an element of their first input.
+MOVES = RESHAPES | CASTS | {"Expand", "Identity", "Tile", "Transpose"}
 
 
 def stash_type(dtype: ir.DataType | None) -> ir.DataType:

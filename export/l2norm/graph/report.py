@@ -8,8 +8,8 @@ from typing import Any
 import onnx_ir as ir
 
 from l2norm import spec
+from l2norm.graph.match.reasons import with_advice
 from l2norm.graph.nodes import node_name, read_attributes
-from l2norm.graph.reasons import with_advice
 
 _TYPE_NAMES = {number: name for name, number in spec.TYPES.items()}
 

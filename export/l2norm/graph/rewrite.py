@@ -9,8 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from l2norm import spec
-from l2norm.graph.facts import Fact, is_unnamed, likely
 from l2norm.graph.fallback import STYLE, Style
+from l2norm.graph.match.facts import Fact, is_unnamed, likely
+from l2norm.graph.match.scales import Match
+from l2norm.graph.match.survey import Survey
 from l2norm.graph.nodes import (
     STANDARD_DOMAINS,
     Names,
@@ -22,8 +24,6 @@ from l2norm.graph.nodes import (
     top_graphs,
 )
 from l2norm.graph.quantised import keep_out_of_8_bits
-from l2norm.graph.scales import Match
-from l2norm.graph.walk import Survey
 
 
 def annotate(value: ir.Value, like: Fact) -> bool:

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from l2norm.graph.nodes import CASTS, MOVES, RESHAPES
+
 MAX_ELEMENTS = 4096
 
 _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
@@ -31,10 +33,7 @@ _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
     "Sub": np.subtract,
     "Where": np.where,
 }
-# These change a tensor's shape, but neither its values nor their order.
-RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
-CASTS = frozenset({"Cast", "CastLike"})
-_KEEP_VALUES = RESHAPES | {"Expand", "Identity", "Tile", "Transpose"}
+_KEEP_VALUES = MOVES - CASTS
 _REARRANGE = frozenset({"Concat", "Gather", "Range", "Slice"})
 FOLDABLE = frozenset(_ARITHMETIC) | _KEEP_VALUES | _REARRANGE | CASTS | {"ConstantOfShape"}
 

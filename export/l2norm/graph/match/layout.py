@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from l2norm.graph.facts import Dim, Fact, Shape, broadcast_dims, likely
-from l2norm.graph.reasons import MismatchError, fixable
+from l2norm.graph.match.facts import Dim, Fact, Shape, broadcast_dims, likely
+from l2norm.graph.match.reasons import MismatchError, fixable
 
 # Stands in for an unknown rank: so large that axes counted from the two ends never meet.
 _ANY_RANK = 32

@@ -9,13 +9,13 @@ import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.errors import L2NormError
-from l2norm.graph.facts import Attributes, Facts
-from l2norm.graph.lookout import Lookout
-from l2norm.graph.matcher import Matcher
+from l2norm.graph.match.facts import Attributes, Facts
+from l2norm.graph.match.lookout import Lookout
+from l2norm.graph.match.matcher import Matcher
+from l2norm.graph.match.rules import Step, Tracer
+from l2norm.graph.match.scales import Match
 from l2norm.graph.nodes import STANDARD_DOMAINS, node_name, subgraphs
 from l2norm.graph.opset import standard_opset
-from l2norm.graph.scales import Match
-from l2norm.graph.tracing import Step, Tracer
 
 INPUT_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 # Control-flow operator -> how many of its body's outputs come before its own.

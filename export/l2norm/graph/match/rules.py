@@ -14,16 +14,14 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from l2norm import spec
-from l2norm.graph.constants import CASTS, RESHAPES
-from l2norm.graph.facts import Attributes, Fact, Facts, is_unnamed, likely
 from l2norm.graph.fallback import Style
-from l2norm.graph.layout import Layout
-from l2norm.graph.nodes import made_by
-from l2norm.graph.norms import MEAN, TEST_MISUSED, Flawed, Form, Norm, Power, Threshold, View
-from l2norm.graph.reasons import MismatchError, fixable, other_order
+from l2norm.graph.match.facts import Attributes, Fact, Facts, is_unnamed, likely
+from l2norm.graph.match.layout import Layout
+from l2norm.graph.match.norms import MEAN, TEST_MISUSED, Flawed, Form, Norm, Power, Threshold, View
+from l2norm.graph.match.reasons import MismatchError, fixable, other_order
+from l2norm.graph.nodes import CASTS, MOVES, RESHAPES, made_by
 
 FLOAT_TYPES = frozenset(map(ir.DataType, spec.TYPES.values()))
-MOVES = RESHAPES | CASTS | {"Expand", "Identity", "Tile", "Transpose"}
 REDUCTIONS = frozenset(
     {
         "Einsum",

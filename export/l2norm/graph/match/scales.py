@@ -6,11 +6,11 @@ import ml_dtypes
 import onnx_ir as ir
 
 from l2norm import spec
-from l2norm.graph.facts import Facts
 from l2norm.graph.fallback import Style
-from l2norm.graph.layout import Layout
+from l2norm.graph.match.facts import Facts
+from l2norm.graph.match.layout import Layout
+from l2norm.graph.match.norms import MAX_FACTORS
 from l2norm.graph.nodes import made_by
-from l2norm.graph.norms import MAX_FACTORS
 
 
 def is_normal(number: float, dtype: ir.DataType) -> bool:

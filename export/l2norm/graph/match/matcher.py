@@ -11,14 +11,13 @@ import numpy as np
 import onnx_ir as ir
 
 from l2norm import spec
-from l2norm.graph.constants import CASTS
-from l2norm.graph.facts import Attributes, Facts
 from l2norm.graph.fallback import ZERO_GUARD_LOG2, Style, style_of
-from l2norm.graph.nodes import attributes_from, made_by, naming, reads_only_shape, stash_type
-from l2norm.graph.norms import DIFFERENT_NORMS, MAX_FACTORS, Flawed, Norm
-from l2norm.graph.reasons import MismatchError, other_formula, other_order
-from l2norm.graph.scales import Match, is_normal
-from l2norm.graph.tracing import FLOAT_TYPES, Step, Tracer
+from l2norm.graph.match.facts import Attributes, Facts
+from l2norm.graph.match.norms import DIFFERENT_NORMS, MAX_FACTORS, Flawed, Norm
+from l2norm.graph.match.reasons import MismatchError, other_formula, other_order
+from l2norm.graph.match.rules import FLOAT_TYPES, Step, Tracer
+from l2norm.graph.match.scales import Match, is_normal
+from l2norm.graph.nodes import CASTS, attributes_from, made_by, naming, reads_only_shape, stash_type
 
 
 class _Product(NamedTuple):

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from l2norm.graph.constants import rounded
 from l2norm.graph.fallback import Style
-from l2norm.graph.layout import Layout
-from l2norm.graph.reasons import MismatchError, other_formula
+from l2norm.graph.match.constants import rounded
+from l2norm.graph.match.layout import Layout
+from l2norm.graph.match.reasons import MismatchError, other_formula
 
 # Exporters write "no upper bound" as the largest float.
 _FLOAT32_MAX, _FLOAT64_MAX = 3.4e38, 1.79e308

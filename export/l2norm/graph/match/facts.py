@@ -21,7 +21,7 @@ import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.errors import L2NormError
-from l2norm.graph import constants
+from l2norm.graph.match import constants
 from l2norm.graph.nodes import STANDARD_DOMAINS
 from l2norm.graph.tensors import read_tensor
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from l2norm.graph.facts import Fact, Facts
-from l2norm.graph.reasons import fixable
-from l2norm.graph.tracing import MOVES
+from l2norm.graph.match.facts import Fact, Facts
+from l2norm.graph.match.reasons import fixable
+from l2norm.graph.nodes import MOVES
 
 _QUANTISERS = frozenset({"DequantizeLinear", "QuantizeLinear"})
 _KEEP_THE_DIRECTION = MOVES | _QUANTISERS | {"Abs", "Div", "Mul", "Neg"}

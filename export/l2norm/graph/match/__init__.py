@@ -1,0 +1,1 @@
+"""The matcher: it finds normalisations and changes nothing. Start reading at `rules.py`."""
