@@ -41,6 +41,11 @@ def model_inputs(model: ir.Model, file: Path | None = None, sizes: Sequence[str]
     }
 
 
+def generate(value: ir.Value) -> np.ndarray:
+    """A seeded random array of the value's declared type and shape."""
+    return _generate(value, _shape(value, {}), np.random.default_rng(0))
+
+
 def cannot_run(model: Path, cause: Exception, file: Path | None) -> L2NormError:
     hint = "" if file else " If the generated inputs do not suit it, give sizes or inputs."
     return L2NormError(f"cannot run {str(model)!r}: {cause}{hint}")

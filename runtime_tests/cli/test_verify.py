@@ -20,7 +20,7 @@ def failed(*arguments):
 
 
 def deep(epsilon):
-    """No input can make this site's rows small."""
+    """No input can make this node's rows small."""
     return "e = Gather(table, ids)" + chain("e", "unit", epsilon) + "y = MatMul(unit, weight)"
 
 
@@ -41,17 +41,19 @@ def test_another_epsilon_differs(ours, theirs):
         c["case"]
         for c in failed("fused.onnx", "--against", write("o.onnx", chain("x", "y", theirs)))
     }
-    assert {"site y", "inputs * 1e-14"} <= cases
+    assert {"node y", "inputs * 1e-14"} <= cases
     assert "inputs" not in cases
 
 
-@pytest.mark.parametrize("write_model", [write, write_fused])
-def test_another_epsilon_deep_in_a_model_differs(write_model):
+@pytest.mark.parametrize(
+    ("write_model", "case"), [(write, "weight unit_epsilon"), (write_fused, "node unit")]
+)
+def test_another_epsilon_deep_in_a_model_differs(write_model, case):
     weights = {"table": (50, 8), "weight": (8, 8)}
     write_model("model.onnx", deep(1e-12), TOKENS, **weights)
     run("verify", "model.onnx", "--against", write("true.onnx", deep(1e-12), TOKENS, **weights))
     (check,) = failed("model.onnx", "--against", write("false.onnx", deep(1e-3), TOKENS, **weights))
-    assert check["detail"] == "min_norm=1e-12; the original has min_norm=0.001"
+    assert check["case"] == case
 
 
 def test_swapped_epsilons_under_other_names_differ():
@@ -62,11 +64,11 @@ def test_swapped_epsilons_under_other_names_differ():
     assert len(failed("fused.onnx", "--against", write("o.onnx", two(1e-3, 1e-12, "v")))) == 2
 
 
-def test_another_epsilon_differs_when_the_original_repeats_the_site():
+def test_another_epsilon_differs_when_the_original_repeats_the_node():
     start = "a = Cos(x) b = Exp(a)"
     write_fused("fused.onnx", start + chain("b", "u") + "y = Add(u, u)")
     write("o.onnx", start + chain("b", "v", 1e-3) + chain("b", "w", 1e-3) + "y = Add(v, w)")
-    assert [check["case"] for check in failed("fused.onnx", "--against", "o.onnx")] == ["site u"]
+    assert [check["case"] for check in failed("fused.onnx", "--against", "o.onnx")] == ["node u"]
 
 
 def test_other_weights_or_outputs_differ():
@@ -97,15 +99,7 @@ def test_nan_in_the_original_is_not_our_failure():
 
 def test_nan_of_our_own_differs():
     write_fused("fused.onnx", chain("x", "u") + "one = Div(x, x) y = Mul(u, one)")
-    assert {c["case"] for c in failed("fused.onnx", "--against", write("o.onnx"))} == {"inputs * 0"}
-
-
-def test_an_epsilon_that_the_stock_export_deleted_is_not_our_failure():
-    write_fused("fused.onnx", chain("x", "y", 1e-8, "Add"))
-    result = run_json(
-        "verify", "fused.onnx", "--against", write("o.onnx", chain("x", "y", 0, "Add"))
-    )
-    assert "lost norm_epsilon=1e-08" in result["notes"][0]
+    assert "inputs * 0" in {c["case"] for c in failed("fused.onnx", "--against", write("o.onnx"))}
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "double"])
@@ -124,7 +118,7 @@ def test_inputs_with_other_names_and_a_fixed_size():
 def test_given_inputs_that_overflow_the_original():
     np.savez("inputs.npz", x=np.full((3, 8), 1e30))
     arguments = ("--against", write("o.onnx"), "--inputs", "inputs.npz")
-    assert "left its range" in run("verify", write_fused("fused.onnx"), *arguments).stdout
+    assert "due to the nodes" in run("verify", write_fused("fused.onnx"), *arguments).stdout
 
 
 @pytest.mark.parametrize("factor", ["1e-8", "1e16"])
@@ -160,7 +154,7 @@ def test_names_that_onnx_runtime_cannot_open(name):
 
 
 def test_infinity_is_null_in_json():
-    assert checks(write_fused("fused.onnx"), "--tolerance", "inf", status=0)[0]["limit"] is None
+    assert checks(write_fused("fused.onnx"), "--tolerance", "inf", status=0)[1]["limit"] is None
 
 
 @pytest.mark.parametrize(

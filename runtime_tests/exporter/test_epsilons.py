@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 import l2norm
 from l2norm import reference, spec
 from l2norm.verify.backends import at_hand
-from l2norm.verify.files import Runnable
+from l2norm.verify.runnable import Runnable
 from runtime_tests.exporter.modules import Function, norm, randn, results, squares
 
 ROOT_HALF = 0.5**0.5

@@ -11,8 +11,8 @@ from l2norm.bench.timing import Timing, time_interleaved
 from l2norm.errors import needs_extra
 from l2norm.graph import Report, fuse_model, load_model, our_nodes, unfuse_model
 from l2norm.inputs import cannot_run, model_inputs
-from l2norm.verify.files import Runnable, numeric_arrays
 from l2norm.verify.measure import relative_error
+from l2norm.verify.runnable import Runnable, numeric_arrays
 
 with needs_extra("cpu"):
     import onnxruntime

@@ -23,9 +23,9 @@ def verify(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Run a model on every back end at hand and compare the results.
+    """Check a model against its original, on every back end at hand.
 
-    Zero, tiny and large rows are tried too, since ordinary ones hide a wrong epsilon.
+    Each node is also run on its own, on zero to large rows, beside the part that it replaced.
     Exit status: 0 agrees, 1 differs, 2 could not run.
 
     \b
@@ -46,7 +46,7 @@ def verify(
     else:
         print_table(
             f"{model} against {result.reference}",
-            ("back end", "case", "error", "limit", "result", "detail"),
+            ("checked", "case", "error", "limit", "result", "detail"),
             (
                 (c.backend, c.case, _number(c.error), _number(c.limit), c.verdict, c.detail)
                 for c in result.checks

@@ -5,8 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import onnx.reference
-
 from l2norm import ort, trt
 from l2norm.errors import needs_extra
 from l2norm.graph import load_model
@@ -41,19 +39,6 @@ def _tensorrt(path: Path, example: Feeds) -> Run:
     runner = trt.runner_for(path, example)
     names = [str(output.name) for output in load_model(path).graph.outputs]
     return lambda feeds: list(map(runner.run(feeds).get, names))
-
-
-def or_evaluator(backend: Backend) -> Backend:
-    """With ONNX's slow evaluator for what ONNX Runtime has no kernel for, such as bfloat16."""
-
-    def load(path: Path, example: Feeds) -> Run:
-        try:
-            return backend(path, example)
-        except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
-            model = onnx.load(path, format="protobuf")
-            return partial(onnx.reference.ReferenceEvaluator(model).run, None)
-
-    return load
 
 
 def at_hand() -> tuple[dict[str, Backend], dict[str, str]]:

@@ -1,17 +1,17 @@
 """The whole model, on its inputs and on zero, tiny and large multiples of them."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from functools import cache
 
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from l2norm.inputs import Feeds
-from l2norm.verify.files import in_order_of
 from l2norm.verify.measure import WORST, peak, relative_error
 from l2norm.verify.results import Check
-
-Outputs = dict[str, list[np.ndarray]]
+from l2norm.verify.runnable import Outputs, in_order_of
+from l2norm.verify.widening import types_in
 
 GIVEN = "inputs"
 _FACTORS = (0, 1e-14, 1e-8, 1e-4, 1e2, 1e4)
@@ -23,13 +23,7 @@ _NOISE_MARGIN = 4
 
 def default_tolerance(*models: ir.Model) -> float:
     """By the narrowest type that the models compute in."""
-    types: set[int | None] = set()
-    for model in models:
-        types.update(value.dtype for value in model.graph.inputs)
-        types.update(value.dtype for value in model.graph.initializers.values())
-        types.update(
-            n.attributes.get_int("to") for n in model.graph.all_nodes() if n.op_type == "Cast"
-        )
+    types = {dtype for model in models for dtype in types_in(model)}
     return next(
         (limit for dtype, limit in _TOLERANCES.items() if dtype in types), _FLOAT64_TOLERANCE
     )
@@ -56,7 +50,7 @@ def _norm_fits(array: np.ndarray) -> bool:
     return 0 < norm < float(ml_dtypes.finfo(array.dtype).max)
 
 
-def nudged(feeds: Feeds) -> Feeds:
+def _nudged(feeds: Feeds) -> Feeds:
     """Off by about one rounding, which shows how much the model magnifies rounding errors."""
     generator = np.random.default_rng(0)
 
@@ -71,50 +65,56 @@ def _times(array: np.ndarray, factor: float | np.ndarray) -> np.ndarray:
     return np.asarray(array.astype(np.float64) * factor, array.dtype)
 
 
-@dataclass(frozen=True)
 class Expectation:
-    """What the reference gave in one case."""
+    """What the reference gives in each case."""
 
-    case: str
-    outputs: Outputs
-    # Its outputs for the unscaled inputs: noise that is small beside those is no error.
-    usual: Outputs
-    # What it gives once its own lost epsilons and overflows are mended, if it has any.
-    mended: Outputs | None
-    limit: float
+    def __init__(
+        self, run: Callable[[list[Feeds]], list[Outputs]], cases: dict[str, Feeds], limit: float
+    ) -> None:
+        self._limit = limit
+        self.outputs = dict(zip(cases, run(list(cases.values())), strict=True))
+        self._nudged = cache(
+            lambda: dict(zip(cases, run(list(map(_nudged, cases.values()))), strict=True))
+        )
 
-    def allowing_for(self, before: Outputs, after: Outputs) -> "Expectation":
-        """With the limit raised by what a nudge of the inputs did to the outputs."""
-        noise = _NOISE_MARGIN * self._error(after, before)
-        # Far from its usual inputs a model may be chaotic. On those, that would excuse anything.
-        if self.case == GIVEN:
-            noise = min(noise, _NOISE_MARGIN * self.limit)
-        return replace(self, limit=self.limit + noise)
+    def check(
+        self, backend: str, case: str, actual: Outputs, grafted: Callable[[str], Outputs | None]
+    ) -> Check | None:
+        """`grafted` gives the outputs of the original with our nodes in it, which round as we do.
 
-    def check(self, backend: str, actual: Outputs) -> Check:
-        error, detail = self._error(actual, self.outputs), ""
-        if failed := _count_not_finite(self.outputs):
+        None for a multiple of the inputs on which the reference is chaotic.
+        """
+        expected, detail = self.outputs[case], ""
+        error = self.error(actual, expected)
+        if failed := _count_not_finite(expected):
             detail = (
                 f"the reference gives {failed} NaN or Inf, and this {_count_not_finite(actual)}"
             )
-        if self.mended is not None and (failed or error > self.limit):
-            mended_error = self._error(actual, self.mended)
-            if mended_error <= self.limit and not failed:
-                detail = f"the reference is {error:.1e} off: it lost an epsilon or left its range"
-            # Agreeing with NaN says nothing, so on the main case the mended results decide.
-            fills_gaps = self.case == GIVEN and _count_not_finite(actual) < failed
-            error = mended_error if fills_gaps else min(error, mended_error)
+        # Agreeing with NaN says nothing, so the values that fill such gaps are checked too.
+        fills_gaps = case == GIVEN and _count_not_finite(actual) < failed
+        if (fills_gaps or error > self._limit) and (second := grafted(case)) is not None:
+            second_error = self.error(actual, second)
+            if second_error <= self._limit and not failed:
+                detail = f"{error:.1e} from the reference, all of it due to the nodes checked above"
+            error = second_error if fills_gaps else min(error, second_error)
+        limit = self._limit
+        if error > limit:
+            noise = self.error(self._nudged()[case], expected)
+            if noise > limit and case != GIVEN:
+                return None
+            limit += _NOISE_MARGIN * min(noise, limit)
         if error == WORST:
             detail = "an output has another shape, or is not finite"
-        return Check(backend, self.case, error, self.limit, detail)
+        return Check(backend, case, error, limit, detail)
 
-    def _error(self, actual: Outputs, expected: Outputs) -> float:
+    def error(self, actual: Outputs, expected: Outputs) -> float:
         names = list(expected)
         ours, theirs = _flat(names, actual), _flat(names, expected)
         if len(ours) != len(theirs):
             return WORST
-        usual = _flat(names, self.usual)
-        floors = [float(peak(a)) for a in usual] if len(usual) == len(ours) else [0] * len(ours)
+        # Noise that is small beside the outputs for the unscaled inputs is no error.
+        usual = _flat(names, self.outputs[GIVEN])
+        floors = list(map(peak, usual)) if len(usual) == len(ours) else [0.0] * len(ours)
         return max(map(relative_error, ours, theirs, floors), default=0)
 
 

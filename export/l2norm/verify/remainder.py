@@ -1,0 +1,134 @@
+"""The rest of the graph, once our nodes stand in the original in place of the parts they match."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import starmap
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import (
+    CommonSubexpressionEliminationPass,
+    NameFixPass,
+    RemoveUnusedNodesPass,
+)
+
+from l2norm import spec
+from l2norm.graph.nodes import all_graphs
+from l2norm.verify.counterparts import FORWARD, Pair
+from l2norm.verify.excerpts import Sampler, cut
+from l2norm.verify.measure import WORST, relative_error
+from l2norm.verify.results import Check
+from l2norm.verify.runnable import numeric_arrays
+
+REST = "the rest of the graph"
+_FOLDING_ERROR = 1e-5
+_LONGEST_SHAPE = 64
+
+
+def graft(model: ir.Model, original: ir.Model, pairs: Sequence[Pair]) -> None:
+    """Put our parts into the original. Some of its own stay on as further outputs.
+
+    ONNX Runtime optimises a tensor by its readers. With the original's still there, a result
+    that only their removal changes is seen as a difference.
+    """
+    kept = []
+    for pair in reversed(pairs):
+        twins = {value: twin for value, twin in pair.shared.items() if twin}
+        old, last = pair.theirs.end, pair.theirs.end.producer()
+        if last is None or len(twins) < len(pair.shared):
+            continue
+        part = cut(model, [pair.ours.end], list(twins)).graph
+        for value, twin in zip(part.inputs, twins.values(), strict=True):
+            value.replace_all_uses_with(twin)
+        nodes, new = list(part), part.outputs.pop()
+        for weight in part.initializers.values():
+            nodes.insert(0, constant := ir.node("Constant", [], {"value": weight.const_value}))
+            weight.replace_all_uses_with(constant.outputs[0])
+        part.remove(list(part))
+        last.append(nodes)
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        new.name, old.name = old.name, f"{old.name}_original"
+        new.type, new.shape = old.type or new.type, old.shape or new.shape
+        is_float32 = new.dtype == ir.DataType.FLOAT
+        if last.graph is original.graph and last.domain != spec.DOMAIN and is_float32:
+            kept.append(old)
+    original.graph.outputs.extend(kept)
+    original.opset_imports.update({**model.opset_imports, **original.opset_imports})
+    original.functions.update({k: f for k, f in model.functions.items() if f.name in FORWARD})
+    original.ir_version = max(original.ir_version, model.ir_version)
+    RemoveUnusedNodesPass()(original)
+    NameFixPass()(original)
+    CommonSubexpressionEliminationPass()(original)
+
+
+def compare_bodies(ours: Sampler, theirs: Sampler, limit: float) -> Iterator[Check]:
+    """The inputs may not reach a body, so each is run on its own."""
+    bodies, others = (all_graphs(side.model)[1:] for side in (ours, theirs))
+    for body, other in zip(bodies, others, strict=True) if len(bodies) == len(others) else ():
+        with suppress(Exception):  # The inputs may not suit it.
+            results = ours.compute(body.outputs), theirs.compute(other.outputs)
+            error = max(starmap(relative_error, zip(*map(numeric_arrays, results), strict=True)))
+            yield Check(REST, f"body {body.name}", error, limit)
+
+
+def compare_weights(model: ir.Model, original: ir.Model) -> list[Check] | None:
+    """One check, or one for each weight that differs. None if the graphs have other operators."""
+    count = len(model.graph.outputs)
+    ours, theirs = (_Outline(side.graph.outputs[:count]) for side in (model, original))
+    if ours.wiring != theirs.wiring:
+        return None
+    differing = []
+    for (name, a), (_, b) in zip(ours.weights, theirs.weights, strict=True):
+        if not np.array_equal(actual := a.numpy(), expected := b.numpy()):
+            is_float = a.dtype.is_floating_point()
+            limit = max(float(ml_dtypes.finfo(actual.dtype).eps), _FOLDING_ERROR) if is_float else 0
+            error = WORST if a.dtype.is_string() else relative_error(actual, expected)
+            differing.append(Check(REST, f"weight {name}", error, limit))
+    return differing or [Check(REST, "the same operators and weights", 0, 0)]
+
+
+class _Outline:
+    """The operators and their wiring, in an order that no name affects, and the weights."""
+
+    def __init__(self, outputs: Sequence[ir.Value]) -> None:
+        self.weights: list[tuple[str, ir.TensorProtocol]] = []
+        self._numbers: dict[ir.Value, int] = {}
+        self._values: list[ir.Value] = []
+        self.wiring: list[Any] = list(map(self._refer_to, outputs))
+        for value in self._values:  # It grows as the walk goes on.
+            if node := value.producer():
+                given = sorted(node.attributes.items())
+                attributes = {name: self._attribute(value, a) for name, a in given}
+                inputs = list(map(self._refer_to, node.inputs))
+                self.wiring.append((node.op_identifier(), value.index(), attributes, inputs))
+            else:
+                self.wiring.append(value.graph and value.graph.inputs.index(value))
+
+    def _refer_to(self, value: ir.Value | None) -> Any:
+        while value and (node := value.producer()) and node.op_type == "Identity":
+            value = node.inputs[0]
+        if value is None:
+            return None
+        if (tensor := ir.convenience.get_const_tensor(value)) is not None:
+            return self._constant(str(value.name), tensor)
+        if value not in self._numbers:
+            self._numbers[value] = len(self._values)
+            self._values.append(value)
+        return self._numbers[value]
+
+    def _attribute(self, output: ir.Value, attribute: ir.Attr) -> Any:
+        kinds, name, value = ir.AttributeType, f"{output.name}.{attribute.name}", attribute.value
+        if attribute.type in (kinds.FLOAT, kinds.FLOATS):
+            return self._constant(name, ir.tensor(np.array(value, np.float32)))
+        if attribute.type == kinds.GRAPH:
+            return list(map(self._refer_to, value.outputs))
+        return self._constant(name, value) if attribute.type == kinds.TENSOR else value
+
+    def _constant(self, name: str, tensor: ir.TensorProtocol) -> Any:
+        """Shapes and axes can be spelled in several ways, so they count as wiring."""
+        if tensor.dtype == ir.DataType.INT64 and tensor.size <= _LONGEST_SHAPE:
+            return ("indices", tensor.numpy().tolist())
+        self.weights.append((name, tensor))
+        return tensor.dtype, tuple(tensor.shape)
