@@ -46,14 +46,18 @@ def publish(*moves: tuple[Path, Path]) -> None:
     """Rename each file to its target, in order, once all of them are on the disk."""
     for file, target in moves:
         _check_target(target)
-        with file.open("r+b") as written:
-            os.fsync(written.fileno())
+        sync(file)
         if target.exists():
             shutil.copymode(target, file)
     for file, target in moves:
         file.replace(target)
         with suppress(OSError):  # Windows and some network file systems cannot sync a folder.
             _sync_folder(target.parent)
+
+
+def sync(file: Path) -> None:
+    with file.open("r+b") as written:
+        os.fsync(written.fileno())
 
 
 def _sync_folder(folder: Path) -> None:

@@ -265,7 +265,7 @@ def test_failure_at_any_step_leaves_a_whole_model(tmp_path, monkeypatch, save, e
     monkeypatch.setattr(Path, "replace", failing(Path.replace))
     monkeypatch.setattr(os, "fsync", failing(os.fsync))
     outcomes = set()
-    for failing_call in range(13):
+    for failing_call in range(14):
         source = save_external(make_model(), tmp_path / str(failing_call) / "model.onnx")
         calls, before = itertools.count(), contents(source.parent)
         try:

@@ -19,7 +19,7 @@ from l2norm.errors import L2NormError
 from l2norm.file_kinds import HEAD_BYTES, refuse_other_kinds
 from l2norm.graph import tensors
 from l2norm.graph.protos import from_proto, to_proto
-from l2norm.staging import publish, scratch_beside
+from l2norm.staging import publish, scratch_beside, sync
 
 MAX_PROTO_BYTES = 2**31 - 1  # protobuf's limit
 _MAX_INLINE_BYTES = 2**31 - 2**28  # leaves room for the graph itself
@@ -180,22 +180,19 @@ def _write(
         publish((_stage_model(model, [], path, scratch), path))
         return None
     staged = _stage_weights(weights, scratch)
-    mode = path.stat().st_mode & 0o666 if path.exists() else 0o666
-    for number in count():
-        name = Path(f"{path}.{number}.data" if number else f"{path}.data")
-        with suppress(FileExistsError):
-            name.touch(mode, exist_ok=False)  # claims the name, against another writer
-            break
+    names = (Path(f"{path}.{number}.data" if number else f"{path}.data") for number in count())
+    while os.path.lexists(name := next(names)):
         if reuse and not name.is_symlink() and filecmp.cmp(name, staged, shallow=False):
             publish((_stage_model(model, weights, name, scratch), path))
             return None
-    is_staged = False
+    staged_model = _stage_model(model, weights, name, scratch)
+    sync(staged)  # Slow, so it comes first: a kill must not leave the name taken by an empty file.
+    name.touch(path.stat().st_mode & 0o666 if path.exists() else 0o666, exist_ok=False)
     try:
-        staged_model, is_staged = _stage_model(model, weights, name, scratch), True
         publish((staged, name), (staged_model, path))
     finally:
         # Once the staged model is gone it is in place, even if an interrupt arrives just then.
-        if not is_staged or staged_model.exists():
+        if staged_model.exists():
             name.unlink()
     return name
 
