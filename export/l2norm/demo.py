@@ -50,7 +50,7 @@ class Measurement:
 
 
 def run(on_step: Callable[[str], object] = lambda step: None) -> tuple[Report, list[Measurement]]:
-    """The sites, and each route's largest error against PyTorch and its median time."""
+    """The report, and each route's largest error against PyTorch and its median time."""
     torch.manual_seed(0)
     model, features = NetVLAD(FEATURE_MAPS[1]).eval(), torch.randn(FEATURE_MAPS)
     expected = model(features).detach().numpy()

@@ -34,7 +34,7 @@ def compare_model(
     inputs: Path | None = None,
     sizes: Sequence[str] = (),
 ) -> tuple[Report, list[Route]]:
-    """The sites, and each route on the CPU and, with a GPU, in TensorRT. The first is unfused."""
+    """The report, and each route on the CPU and, with a GPU, in TensorRT. The first is unfused."""
     fused, plain = load_model(path), load_model(path)
     feeds = model_inputs(plain, inputs, sizes)
     plain_name = "unfused" if our_nodes(plain) else "as given"

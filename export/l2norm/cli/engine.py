@@ -29,14 +29,14 @@ def engine(
     ] = "",
     max_shapes: Annotated[str, _shapes("--maxShapes", help="Default: the usual shapes.")] = "",
     plugin: Annotated[
-        bool, typer.Option(help="Without it, sites become TensorRT's own layers.")
+        bool, typer.Option(help="Without it, our nodes become TensorRT's own layers.")
     ] = True,
     embed_plugin: Annotated[
         bool, typer.Option("--embed-plugin", help="Store the C++ plugin in the engine.")
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Build a TensorRT engine with one plugin layer for each fused site.
+    """Build a TensorRT engine with one plugin layer for each fused node.
 
     \b
     Examples:
@@ -59,7 +59,7 @@ def engine(
     print_line(f"Wrote {output} ({len(built.engine):,} bytes) with {installed()}.")
     print_line(f"Sites: {built.sites}. Plugin layers: {built.plugin_layers}.")
     if not built.sites:
-        print_line("The file has no fused site. `l2norm fuse` finds them.")
+        print_line("The file has no fused node. `l2norm fuse` makes them.")
     elif built.plugin_layers and not embed_plugin:
         print_line("To load it, first call l2norm.trt.register(), or load libl2norm_trt.")
 

@@ -39,7 +39,7 @@ def export(
     """`torch.onnx.export`, with each L2 normalisation as one `ai.l2norm` node.
 
     With `trainable`, every parameter stays an initializer under its PyTorch name, and the graph is
-    one that ONNX Runtime training can differentiate. The report lists the sites and the refusals.
+    one that ONNX Runtime training can differentiate. The report says what was fused or left.
     """
     if not isinstance(path, str | os.PathLike):
         if not hasattr(path, "write"):
@@ -86,7 +86,7 @@ def export(
         save_export(exported, Path(path), external_data=external_data)
     else:
         path.write(ir.to_proto(exported).SerializeToString())
-    # The file's own list: the optimiser merges equal sites, and `l2norm.torch` brings its own.
+    # The file's own list: the optimiser merges equal nodes, and `l2norm.torch` brings its own.
     return replace(report, sites=list(map(Site.of, our_nodes(exported))), existing=[])
 
 

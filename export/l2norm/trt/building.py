@@ -34,10 +34,10 @@ def build_engine(
     embed_plugin: bool = False,
     configure: Callable[[Any], object] | None = None,
 ) -> bytes:
-    """A strongly typed engine in which each of the file's sites is one plugin layer.
+    """A strongly typed engine in which each of our nodes is one plugin layer.
 
     Dynamic inputs need `opt_shapes`, to which `min_shapes` and `max_shapes` default. Without
-    `plugin`, sites become TensorRT's own layers, and the engine needs nothing of ours. With
+    `plugin`, they become TensorRT's own layers, and the engine needs nothing of ours. With
     `embed_plugin`, the engine carries the C++ plugin. `configure` gets the `IBuilderConfig`.
     """
     profile = Profile(min_shapes or {}, opt_shapes or {}, max_shapes or {})
@@ -84,7 +84,7 @@ def build(
 
 
 def _read(path: str | os.PathLike[str], plugin: bool) -> tuple[bytes, int]:
-    """The model without its external weights, and its number of sites."""
+    """The model without its external weights, and the number of our nodes."""
     import onnx_ir as ir
 
     from l2norm import graph
