@@ -1,9 +1,11 @@
 """ONNX Runtime's training API behind `Trainer`'s methods, so that one test serves both routes."""
 
 import functools
+import itertools
 
 import numpy as np
 import onnxruntime
+import torch
 
 import l2norm
 
@@ -55,8 +57,23 @@ class ApiTrainer:
         self.module.export_model_for_inferencing(path, ["output"])
 
 
+def onnxruntimes_adamw(parameters, rate=0.01):
+    """It has no weight decay, and adds its epsilon before the bias correction."""
+    optimizer, steps = torch.optim.Adam(parameters, lr=rate), itertools.count(1)
+    optimizer.register_step_pre_hook(
+        lambda *_: optimizer.param_groups[0].update(eps=1e-6 / (1 - 0.999 ** next(steps)) ** 0.5)
+    )
+    return optimizer
+
+
 def export_trainable(model, x, path, **options):
     """The file, and the names of the parameters to train."""
     options = {"dynamic_shapes": ({0: "batch"},), "output_names": ["output"], **options}
     l2norm.export(model, (x,), path, trainable=True, **options)
     return path, [name for name, value in model.named_parameters() if value.requires_grad]
+
+
+def export_summed(model, x, folder, **options):
+    """A step that by default minimises the sum of the outputs, with SGD."""
+    defaults = {"loss": torch.sum, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
+    return l2norm.training.export_step(model, x, folder, **{**defaults, **options})

@@ -11,22 +11,18 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from l2norm import L2NormError, spec
-from l2norm.training import Trainer, export_step
+from l2norm.training import Trainer
 from l2norm.training.step import decompositions
 from runtime_tests.training.models import Branches, assert_pytorchs_gradients, gradients_of
+from runtime_tests.training.routes import export_summed
 
 CALLS = itertools.count()
-
-
-def export(model, x, folder, **options):
-    defaults = {"loss": torch.sum, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
-    return export_step(model, x, folder, **{**defaults, **options})
 
 
 def gradient_nodes_of_branches(functions, shape, folder, batch=3):
     """Exported for a batch of 3. Its size may vary only if `batch` differs, since that is slow."""
     model, x = Branches(shape, functions), torch.randn(batch, *shape)
-    report = export(model, x[:3], folder, dynamic_axes={} if batch == 3 else None)
+    report = export_summed(model, x[:3], folder, dynamic_axes={} if batch == 3 else None)
     assert_pytorchs_gradients(Trainer(folder), (x,), model, model(x))
     return sum(site.op in (spec.GRADIENT, spec.SCALED_GRADIENT) for site in report.sites)
 
@@ -179,7 +175,7 @@ def test_optimizers_follow_pytorchs_from_where_they_are(kind, earlier_steps, tmp
     for x in data[:earlier_steps]:
         twin_step(x)
     before = copy.deepcopy(model.state_dict())
-    export(model, data[0], tmp_path, optimizer=optimizer)
+    export_summed(model, data[0], tmp_path, optimizer=optimizer)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
     trainer = Trainer(tmp_path)
@@ -202,7 +198,9 @@ def test_dropout_is_fair_differs_by_step_and_resumes(tmp_path):
         def forward(self, x):
             return x.sum() * (self.elements(self.first) + self.rows(self.second))
 
-    export(Dropped(), torch.ones(2, 3), tmp_path, dynamic_axes={"input_0": {0: "n", 1: "length"}})
+    export_summed(
+        Dropped(), torch.ones(2, 3), tmp_path, dynamic_axes={"input_0": {0: "n", 1: "length"}}
+    )
     trainer, x = Trainer(tmp_path), np.full((1, 4), 0.25)
     masks = trainer.gradients(x)
     np.testing.assert_allclose(np.unique(masks["first"]), [0, 4 / 3], rtol=1e-6)
@@ -230,7 +228,7 @@ def test_a_loss_may_have_parameters_and_a_model_may_set_its_own(tmp_path):
     )
     both = nn.ModuleList([model, loss])
     optimizer, weight = torch.optim.SGD(both.parameters(), 0.1), model.weight.detach().clone()
-    report = export(model, x, tmp_path, loss=loss, optimizer=optimizer)
+    report = export_summed(model, x, tmp_path, loss=loss, optimizer=optimizer)
     assert "fixes the size 'batch'" in str(report)
     assert torch.equal(model.weight, weight)
     trainer = Trainer(tmp_path)
@@ -241,9 +239,9 @@ def test_a_loss_may_have_parameters_and_a_model_may_set_its_own(tmp_path):
 
 
 def test_a_model_that_changes_between_traces_is_refused(tmp_path):
-    activations = iter([torch.sin, torch.cos])
+    activations = itertools.cycle([torch.sin, torch.cos])
     with pytest.raises(L2NormError, match="from one call to the next"):
-        export(
+        export_summed(
             nn.Linear(4, 3),
             torch.ones(5, 4),
             tmp_path,
@@ -254,7 +252,9 @@ def test_a_model_that_changes_between_traces_is_refused(tmp_path):
 def test_a_parameter_that_is_held_outside_its_module_is_refused(tmp_path):
     weight = (model := nn.Linear(4, 3)).weight
     with pytest.raises(L2NormError, match="'weight' is read through a reference"):
-        export(model, torch.ones(5, 4), tmp_path, loss=lambda y: y.sum() + weight.square().sum())
+        export_summed(
+            model, torch.ones(5, 4), tmp_path, loss=lambda y: y.sum() + weight.square().sum()
+        )
 
 
 def with_step_hook():
@@ -266,7 +266,7 @@ def with_step_hook():
 def test_a_wrong_translation_is_caught(tmp_path, monkeypatch):
     monkeypatch.setattr(decompositions, "_LABEL_LOSSES", [])
     with pytest.raises(L2NormError, match="'gradient/weight' is not PyTorch's"):
-        export(
+        export_summed(
             nn.Linear(4, 3),
             torch.randn(5, 4),
             tmp_path,
@@ -294,7 +294,7 @@ def test_a_wrong_translation_is_caught(tmp_path, monkeypatch):
 def test_a_refusal_names_its_cause_and_writes_nothing(options, message, tmp_path):
     (tmp_path / "step_model.onnx").write_text("earlier")
     with pytest.raises(L2NormError, match=message):
-        export(nn.Linear(4, 3), torch.randn(5, 4), tmp_path, **options)
+        export_summed(nn.Linear(4, 3), torch.randn(5, 4), tmp_path, **options)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
 
 

@@ -1,7 +1,6 @@
 """Both routes beside a PyTorch twin: gradients, 200 steps, resuming, and the trained model."""
 
 import copy
-import itertools
 from functools import partial
 
 import numpy as np
@@ -13,20 +12,11 @@ import torch.nn.functional as F
 import l2norm
 from l2norm import spec
 from runtime_tests.training import models
-from runtime_tests.training.routes import ApiTrainer, export_trainable
+from runtime_tests.training.routes import ApiTrainer, export_trainable, onnxruntimes_adamw
 
 
 def adamw(parameters):
     return torch.optim.AdamW(parameters, lr=0.01, eps=1e-6)
-
-
-def onnxruntimes_adamw(parameters):
-    """It has no weight decay, and adds its epsilon before the bias correction."""
-    optimizer, steps = torch.optim.Adam(parameters, lr=0.01), itertools.count(1)
-    optimizer.register_step_pre_hook(
-        lambda *_: optimizer.param_groups[0].update(eps=1e-6 / (1 - 0.999 ** next(steps)) ** 0.5)
-    )
-    return optimizer
 
 
 def step_graph(model, x, labels, folder):

@@ -178,16 +178,6 @@ def _embedding_backward(
     return dy.new_zeros(rows, dy.shape[1]).scatter_add(0, indices.expand_as(dy), dy)
 
 
-def _checking_labels(loss: Callable[..., Any]) -> Callable[..., Any]:
-    """ONNX would count a negative label from the end. Past the end, it fails as in PyTorch."""
-
-    def checked(x: Tensor, labels: Tensor, weight: Tensor | None, how: int, ignored: int) -> Any:
-        is_wrong = (labels < 0) & (labels != ignored)
-        return loss(x, labels.masked_fill(is_wrong, _PRIME), weight, how, ignored)
-
-    return checked
-
-
 class _Dropout:
     """Masks as a hash of the step count, so that a resumed run draws what an unbroken one does."""
 
@@ -229,7 +219,7 @@ def table(steps: Callable[[], Tensor]) -> dict[Any, Callable[..., Any]]:
         **{op: function for op, function in known.items() if "backward" in op.name()},
         **FORWARD,
         **get_decompositions(_WITH_SAVED_OUTPUTS),
-        **{op: _checking_labels(loss) for op, loss in get_decompositions(_LABEL_LOSSES).items()},
+        **get_decompositions(_LABEL_LOSSES),
         **masks.GRADIENTS,
         aten.native_batch_norm.default: batch_norm.forward,
         aten._native_batch_norm_legit.default: batch_norm.forward,

@@ -13,19 +13,21 @@ from torch.fx import GraphModule
 
 from l2norm.errors import L2NormError
 from l2norm.exporter.optimise import optimise
-from l2norm.exporter.state import preserved
 from l2norm.graph import Report, Site, fuse_model, our_nodes, save_model
 from l2norm.staging import staged
 from l2norm.training import step_format
 from l2norm.training.step import (
-    check,
+    accurate,
+    comparison,
     decompositions,
     faster,
     in_place,
     progress,
+    refusals,
     substitution,
     translation,
 )
+from l2norm.training.step.batch_checks import Checks
 from l2norm.training.step.objective import Objective
 from l2norm.training.step.optimizers import Update
 from l2norm.training.step.signature import Signature, Tensors
@@ -58,28 +60,48 @@ def export_step(
         if name not in batch or not set(variable) <= set(range(batch[name].dim())):
             raise L2NormError(f"dynamic_axes has {name!r}: {variable}, which is not in the batch")
 
+    refusals.refuse_hooks(optimizer, objective.parameters_by_name())
+    notes = refusals.notes_on_schedulers(optimizer)
+    examples = {**batch, **state}
+
     with staged(Path(directory)) as scratch, progress.stages() as begin, _no_garbage_collection():
-        signature = Signature({**batch, **state}, axes)
+        begin("Running the example batch")
+        eager, roots = comparison.Eager(objective, update.members), substitution.RootFinder()
+        expected = eager.first_run(examples, roots)
+        signature = Signature(examples, axes)
         begin("Finding the normalisations")
-        check.refuse_hidden_state(objective, signature.examples, roots := substitution.RootFinder())
         plan = _find_normalisations(objective, signature) if roots.found else substitution.Plan()
         begin("Tracing the step")
         graph, outputs = _trace_step(objective, update, signature, plan)
-        expected = check.expected(graph, signature.examples, outputs)
+        changing = {
+            name: weight
+            for name, weight in weights.items()
+            if name in update.members or step_format.NEXT + name in outputs
+        }
+        refusals.refuse_shared_memory(weights, changing)
+        refusals.refuse_baked_weights(graph, changing)
+        reference: comparison.Reference = eager
+        if left_to_chance := comparison.draws_random_numbers(graph):
+            notes.append("The step draws random numbers, so it was not compared with PyTorch.")
+        elif eager.has_drawn:
+            reference = comparison.of_trace(graph, outputs)
+            expected = reference(examples)
         begin("Translating the step to ONNX")
-        step = _translated(graph, signature, list(signature.examples), outputs)
+        step = _translated(graph, signature, list(examples), outputs)
         translation.tidy(step)
         faster.speed_up(step)
         in_place.order_writes_last(step)
         save_model(step, scratch / step_format.STEP_MODEL, external_data=False)
         begin("Comparing the step with PyTorch")
-        check.check_step(scratch / step_format.STEP_MODEL, signature.examples, expected)
+        actual = comparison.run_file(scratch / step_format.STEP_MODEL, examples, outputs)
+        if not left_to_chance:
+            comparison.compare(actual, expected, reference, examples)
         begin("Exporting the model for prediction")
         eval_inputs = [*inputs, *objective.model_weights()]
-        _write_eval(objective, signature, eval_inputs, scratch / step_format.EVAL_MODEL)
+        _write_eval(objective, signature, eval_inputs, changing, scratch / step_format.EVAL_MODEL)
         arrays = {name: tensor.numpy() for name, tensor in state.items()}
         step_format.write_state(arrays, scratch / step_format.INITIAL_STATE)
-    notes = [f"The model's code fixes the size {name!r}." for name in signature.fixed]
+    notes += [f"The model's code fixes the size {name!r}." for name in signature.fixed]
     return Report(list(map(Site.of, our_nodes(step))), plan.refusals, plan.notes + notes)
 
 
@@ -126,7 +148,7 @@ def _find_normalisations(objective: Objective, signature: Signature) -> substitu
         weights = objective.weights_among(tensors)
         return [objective.loss_of(tensors, weights, recorder), *recorder.copies]
 
-    with preserved(objective):
+    with objective.restored():
         graph = signature.trace(every_tensor, signature.examples, {})
     try:
         return recorder.plan(translation.translate(graph))
@@ -138,15 +160,17 @@ def _find_normalisations(objective: Objective, signature: Signature) -> substitu
 def _trace_step(
     objective: Objective, update: Update, signature: Signature, plan: substitution.Plan
 ) -> tuple[GraphModule, list[str]]:
-    parameters = objective.parameters_by_name()
     traced: Tensors = {}
     outputs: Tensors = {}
 
     def step(tensors: Tensors) -> list[Tensor]:
         traced.update(tensors)
         weights = objective.weights_among(tensors)
-        versions = {name: weight._version for name, weight in weights.items()}
-        loss = objective.loss_of(tensors, weights, substitution.Substituter(plan))
+        checks = Checks()
+        checks.compare_sizes(tensors, signature.axes)
+        with checks.watching():
+            loss = objective.loss_of(tensors, weights, substitution.Substituter(plan))
+        loss = checks.after_all(loss)
         if not (update.members and loss.requires_grad):
             raise L2NormError("the loss depends on none of the optimizer's parameters")
         derivatives = torch.autograd.grad(
@@ -154,34 +178,49 @@ def _trace_step(
         )
         named = zip(update.members, derivatives, strict=True)
         gradients = {name: gradient for name, gradient in named if gradient is not None}
-        changed = {
-            name: weight
-            for name, weight in weights.items()
-            if name not in parameters or weight._version != versions[name]
-        }
         with torch.no_grad():
-            changed.update(update.apply({**tensors, **weights}, gradients))
+            changed = weights | update.apply({**tensors, **weights}, gradients)
         outputs[step_format.LOSS] = loss.detach().reshape(())
         for prefix, group in (step_format.NEXT, changed), (step_format.GRADIENT, gradients):
             outputs.update((prefix + name, tensor) for name, tensor in group.items())
         return list(outputs.values())
 
-    with preserved(objective):
-        graph = signature.trace(
-            step, signature.examples, decompositions.table(lambda: traced[step_format.STEPS])
-        )
-    check.refuse_baked_weights(graph, parameters)
-    return graph, list(outputs)
+    table = decompositions.table(lambda: traced[step_format.STEPS]) | accurate.FORMS
+    with objective.restored():
+        graph = signature.trace(step, signature.examples, table)
+    return graph, _drop_unchanged(graph, list(signature.examples), list(outputs))
 
 
-def _write_eval(objective: Objective, signature: Signature, inputs: list[str], path: Path) -> None:
+def _drop_unchanged(graph: GraphModule, inputs: list[str], outputs: list[str]) -> list[str]:
+    """A frozen weight needs no copy at each step. Returns the names of the outputs that stay."""
+    before = {
+        step_format.NEXT + name: node
+        for name, node in zip(inputs, graph.graph.find_nodes(op="placeholder"), strict=True)
+    }
+    end = graph.graph.output_node()
+    results = zip(outputs, end.args[0], strict=True)  # type: ignore[arg-type]
+    kept = {name: node for name, node in results if node is not before.get(name)}
+    for name in kept.keys() & before.keys():
+        old, new = (node.meta["val"] for node in (before[name], kept[name]))
+        if (old.dtype, str(old.shape)) != (new.dtype, str(new.shape)):
+            weight = name.removeprefix(step_format.NEXT)
+            raise L2NormError(f"the model changes the shape or type of {weight!r}")
+    end.args = (list(kept.values()),)
+    return list(kept)
+
+
+def _write_eval(
+    objective: Objective, signature: Signature, inputs: list[str], changing: Tensors, path: Path
+) -> None:
     def predict(tensors: Tensors) -> list[Tensor]:
-        return objective.outputs_of(tensors, substitution.Substituter(substitution.Plan()))
+        with (checks := Checks()).watching():
+            outputs = objective.outputs_of(tensors, substitution.Substituter(substitution.Plan()))
+        return checks.kept_by(outputs)
 
-    with preserved(objective):
+    with objective.restored():
         objective.eval()
-        graph = signature.trace(predict, inputs, decompositions.FORWARD)
-    check.refuse_baked_weights(graph, objective.parameters_by_name())
+        graph = signature.trace(predict, inputs, decompositions.FORWARD | accurate.FORMS)
+    refusals.refuse_baked_weights(graph, changing)
     (outputs,) = graph.graph.output_node().args
     model = _translated(
         graph, signature, inputs, [f"output_{index}" for index in range(len(outputs))]

@@ -5,6 +5,7 @@ rest of a step's export. The parts of it that are needed here have no public nam
 """
 
 import functools
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,6 +24,7 @@ _IR_VERSION = 10  # The newest that ONNX Runtime 1.19.2 loads.
 
 @functools.cache
 def _registry() -> _registration.ONNXRegistry:
+    logging.getLogger(_registration.__name__).addFilter(lambda line: "torchvision" not in line.msg)
     return _registration.ONNXRegistry.from_torchlib(_OPSET)
 
 

@@ -8,6 +8,7 @@ from torch.func import functional_call
 from torch.utils._pytree import tree_leaves
 
 from l2norm.errors import L2NormError
+from l2norm.training.step.python_state import Snapshot
 from l2norm.training.step.signature import Tensors
 
 
@@ -37,11 +38,27 @@ class Objective(nn.Module):
         super().__init__()
         self.model, self.loss = model, loss
         self._inputs, self._targets = inputs, targets
+        self.batch_names = inputs + targets
+        self._weight_names = frozenset(self.weights())
 
     def forward(self, batch: Tensors, mode: AbstractContextManager[object]) -> Tensor:
         with mode:
             outputs = self.model(*(batch[name] for name in self._inputs))
-            return self.loss(outputs, *(batch[name] for name in self._targets))
+            loss = self.loss(outputs, *(batch[name] for name in self._targets))
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise L2NormError("the loss must be a tensor that holds one number")
+        return loss
+
+    __call__ = forward  # Hooks on every module must not run for this one, which is not the user's.
+
+    def snapshot(self) -> Snapshot:
+        weights = {name: w for name, w in self.weights().items() if name in self._weight_names}
+        hooks = {f"the hooks of {name}": w._backward_hooks for name, w in weights.items()}
+        return Snapshot({"model": self.model, "loss": self.loss, **hooks}, weights.values())
+
+    def restored(self) -> AbstractContextManager[None]:
+        """Whatever a run changes in Python is undone."""
+        return self.snapshot().restored()
 
     def weights(self) -> Tensors:
         return {_public(path): tensor for path, tensor in _weights(self).items()}
@@ -61,10 +78,8 @@ class Objective(nn.Module):
     ) -> Tensor:
         """The loss on the batch in `tensors`. `weights` takes up the buffers that are replaced."""
         by_path = {path: weights[_public(path)] for path in _weights(self)}
-        batch = {name: tensors[name] for name in self._inputs + self._targets}
+        batch = {name: tensors[name] for name in self.batch_names}
         loss = functional_call(self, by_path, (batch, mode))
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise L2NormError("the loss must be a tensor that holds one number")
         weights.update((_public(path), tensor) for path, tensor in by_path.items())
         return loss
 

@@ -16,8 +16,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, is_concr
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from l2norm.errors import L2NormError
-from l2norm.training.step import lowering, mutations, sizes
+from l2norm.training.step import lowering, mutations, places, sizes
 from l2norm.training.step.lowering import Table
 
 Tensors = dict[str, Tensor]
@@ -26,7 +25,7 @@ _KEPT_IN_PLACE = {torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded}
 
 
 @contextmanager
-def plain_autograd() -> Iterator[None]:
+def _plain_autograd() -> Iterator[None]:
     """ONNX cannot express the backward operators of the fused attention and LSTM kernels.
 
     A checkpoint would run its part again with the model's own weights and other dropout masks.
@@ -46,9 +45,12 @@ class _Operators(TorchDispatchMode):
     def __init__(self, table: Table) -> None:
         super().__init__()
         self._table = table
+        self.places: dict[str, str] = {}  # where each operator is first used
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if (name := str(func)) not in self.places:
+            self.places[name] = places.here()
         twin = mutations.out_of_place(func)
         if (
             twin in (None, torch.ops.aten.copy.default)
@@ -65,7 +67,7 @@ class Signature:
 
     def __init__(self, examples: Tensors, axes: Axes) -> None:
         self.examples = examples
-        self._axes = axes
+        self.axes = axes
         shapes = ShapeEnv()
         self._mode = FakeTensorMode(
             shape_env=shapes, allow_non_fake_inputs=True, static_shapes=True
@@ -93,7 +95,7 @@ class Signature:
 
     def _blank(self, name: str) -> Tensor:
         shape = list(self.examples[name].shape)
-        for axis, size_name in self._axes.get(name, {}).items():
+        for axis, size_name in self.axes.get(name, {}).items():
             if size_name not in self.fixed:
                 shape[axis] = self._sizes[size_name]
         with self._mode:
@@ -107,22 +109,21 @@ class Signature:
         None of them works in place, and each has an ONNX translation if PyTorch knows a way to one.
         """
         table = {**_for_onnx(), **decompositions}
+        operators = _Operators(table)
 
         def by_position(*tensors: Tensor) -> Any:
-            with _Operators(table):
+            with operators:
                 return function(dict(zip(inputs, tensors, strict=True)))
 
         def traced(function: Callable[..., Any]) -> GraphModule:
             return make_fx(function, table, tracing_mode="symbolic")(*map(self._blank, inputs))
 
-        try:
-            with plain_autograd():
+        with places.blamed("PyTorch cannot trace the training step"):
+            with _plain_autograd():
                 graph = traced(by_position)
             if not mutations.remove_simple_ones(graph.graph):
                 graph = traced(torch.func.functionalize(graph))
-        except (RuntimeError, AssertionError) as error:
-            summary = str(error).strip().split("\n\n")[0]
-            raise L2NormError(f"PyTorch cannot trace the training step: {summary}") from error
+        graph.meta["places"] = operators.places
         sizes.derive_from_inputs(graph.graph)
         # Assertions about sizes would count as having an effect.
         graph.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))

@@ -11,7 +11,7 @@ from torch import fx
 
 from l2norm.errors import L2NormError
 from l2norm.torch.onnx_translations import TRANSLATIONS
-from l2norm.training.step import faster, lowering
+from l2norm.training.step import batch_checks, faster, lowering
 
 aten = torch.ops.aten
 _COPIES = {op.default for op in (aten.alias, aten.clone, aten.detach, aten._to_copy)}
@@ -26,10 +26,14 @@ def translate(graph: fx.GraphModule) -> ir.Model:
     _drop_copies(graph.graph)
     constants = _constants_to_inputs(graph)
     try:
-        model = lowering.lower(graph, {**TRANSLATIONS, **faster.TRANSLATIONS})
+        model = lowering.lower(
+            graph, TRANSLATIONS | faster.TRANSLATIONS | batch_checks.TRANSLATIONS
+        )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().split("\n\n")[0]
-        raise UntranslatableError(f"PyTorch cannot export the model: {cause}") from error
+        used = graph.meta["places"].items()
+        place = next((place for name, place in used if f"{name}]" in str(error)), "")
+        raise UntranslatableError(f"PyTorch cannot export the model{place}: {cause}") from error
     for value in [value for value in model.graph.inputs if value.name in constants]:
         model.graph.inputs.remove(value)
         tensor = constants[str(value.name)].detach()
@@ -38,6 +42,7 @@ def translate(graph: fx.GraphModule) -> ir.Model:
         model.graph.register_initializer(value)
     for node in model.graph:
         node.metadata_props.clear()
+    batch_checks.name_for_causes(model)
     return model
 
 

@@ -1,0 +1,63 @@
+"""Where in the user's code something happened."""
+
+import os
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+import l2norm
+from l2norm.errors import L2NormError
+
+_OURS = str(Path(l2norm.__file__).parent) + os.sep
+_PYTORCHS = str(Path(torch.__file__).parent) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_CALLER_OF_MODELS = str(Path(__file__).with_name("objective.py"))
+
+
+def is_installed(file: str) -> bool:
+    """Whether it belongs to Python or to a package, and not to the user's own program."""
+    return file.startswith((_OURS, _PYTORCHS, _STANDARD, "<frozen")) or "-packages" + os.sep in file
+
+
+def is_model_code(file: str) -> bool:
+    """A model may also come from an installed package."""
+    is_pythons = file.startswith((_STANDARD, "<frozen")) and "-packages" + os.sep not in file
+    return not (is_pythons or file.startswith((_OURS, _PYTORCHS, "<eval_with_key")))
+
+
+def _innermost(frames: Iterable[tuple[FrameType, int]]) -> str:
+    places = []
+    for frame, line in frames:
+        file = frame.f_code.co_filename
+        if file == _CALLER_OF_MODELS:
+            break
+        if is_model_code(file) and not (places and is_installed(file)):
+            places.append(f"{file}:{line}")
+            if not is_installed(file):
+                break
+    return " at " + ", called from ".join(places) if places else ""
+
+
+def here() -> str:
+    """The model's line that is running now, as " at file:line", or else nothing."""
+    frames = list(traceback.walk_stack(None))
+    is_in_model = any(frame.f_code.co_filename == _CALLER_OF_MODELS for frame, _ in frames)
+    return _innermost(frames) if is_in_model else ""
+
+
+@contextmanager
+def blamed(failure: str) -> Iterator[None]:
+    """Turn whatever the model's code raises into an error that gives its line."""
+    try:
+        yield
+    except L2NormError:
+        raise
+    except Exception as error:
+        place = _innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
+        summary = str(error).strip().split("\n\n")[0] or type(error).__name__
+        raise L2NormError(f"{failure}{place}: {summary}") from error

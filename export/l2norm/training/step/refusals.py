@@ -1,0 +1,84 @@
+"""What PyTorch would do in a training loop and a graph cannot. It is refused, never frozen."""
+
+import gc
+import itertools
+from collections import defaultdict
+from collections.abc import Collection
+
+import numpy as np
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from l2norm.errors import L2NormError
+from l2norm.training.step.signature import Tensors
+
+_IDLE_SHARE = 1e-6  # of a group's rate before its scheduler: too little ever to learn
+
+
+def refuse_hooks(optimizer: torch.optim.Optimizer, parameters: Tensors) -> None:
+    """Those that run after the backward pass. The others are traced."""
+    for name, parameter in parameters.items():
+        if parameter._post_accumulate_grad_hooks:
+            raise L2NormError(
+                f"{name!r} has a hook from register_post_accumulate_grad_hook, which a step cannot "
+                "run: change the gradient with register_hook instead"
+            )
+    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    if own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+        raise L2NormError("the optimizer has step hooks, which an exported step cannot run")
+    step = vars(optimizer).get("step")
+    if step is not None and not hasattr(step, "_wrapped_by_lr_sched"):
+        raise L2NormError(
+            "the optimizer's step was replaced, and the export would follow PyTorch's"
+        )
+
+
+def notes_on_schedulers(optimizer: torch.optim.Optimizer) -> list[str]:
+    """Raises if one has left a group with a rate at which it would never learn."""
+    # An optimizer does not know its schedulers. They leave a mark, and point to it.
+    attached = (thing for thing in gc.get_objects() if issubclass(type(thing), LRScheduler))
+    names = {type(s).__name__ for s in attached if getattr(s, "optimizer", None) is optimizer}
+    groups = optimizer.param_groups
+    if not names and not any("initial_lr" in group for group in groups):
+        return []
+    scheduler = " ".join(["scheduler", " and ".join(sorted(names))]).strip()
+    rates = [float(group["lr"]) for group in groups]
+    for index, (group, rate) in enumerate(zip(groups, rates, strict=True)):
+        if rate < _IDLE_SHARE * float(group.get("initial_lr", 0)):
+            raise L2NormError(
+                f"the {scheduler} has set the learning rate of group {index} to {rate:g}, where "
+                "the step would keep it: export before making the scheduler, and set "
+                "Trainer.learning_rates at each step"
+            )
+    return [
+        f"The {scheduler} is not exported. The learning rates stay at "
+        f"{', '.join(f'{rate:g}' for rate in rates)} until you set Trainer.learning_rates."
+    ]
+
+
+def refuse_shared_memory(weights: Tensors, changing: Collection[str]) -> None:
+    """In a graph each weight has memory of its own. One tensor under two names is one weight."""
+    neighbours = defaultdict(list)
+    for name, weight in weights.items():
+        neighbours[weight.untyped_storage().data_ptr()].append((name, weight.detach().numpy()))
+    for group in neighbours.values():
+        for (name, array), (other, second) in itertools.combinations(group, 2):
+            if (name in changing or other in changing) and np.shares_memory(array, second):
+                raise L2NormError(
+                    f"{name!r} and {other!r} share their memory, and a step would update them "
+                    "apart: keep one of them, and take its view in forward"
+                )
+
+
+def refuse_baked_weights(graph: torch.fx.GraphModule, changing: Tensors) -> None:
+    """A weight that is reached other than through its module is traced as a constant."""
+    names = {weight.untyped_storage(): name for name, weight in changing.items()}
+    for constant in (*graph.parameters(), *graph.buffers()):
+        if name := names.get(constant.untyped_storage()):
+            raise L2NormError(
+                f"{name!r} is read through a reference that was taken earlier, or in the backward "
+                "pass, and would keep its present value there: read it from its module in each "
+                "call of the model or the loss"
+            )
