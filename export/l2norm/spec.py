@@ -1,8 +1,9 @@
 """The operators' names and attributes. Users' files hold these, so they do not change."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from l2norm.errors import L2NormError
 
@@ -15,15 +16,6 @@ FORWARD = "L2Normalization"
 GRADIENT = "L2NormalizationGrad"
 SCALED_FORWARD = "ScaledL2Normalization"
 SCALED_GRADIENT = "ScaledL2NormalizationGrad"
-
-# Operator -> (inputs, outputs). S has X's type, and any shape that holds one value or one per
-# position along the normalised axes, in row-major order. dS has S's shape.
-SIGNATURES = {
-    FORWARD: (("X",), ("Y",)),
-    GRADIENT: (("dY", "X"), ("dX",)),
-    SCALED_FORWARD: (("X", "S"), ("Y",)),
-    SCALED_GRADIENT: (("dY", "X", "S"), ("dX", "dS")),
-}
 
 EPSILONS = ("sum_epsilon", "min_norm", "norm_epsilon")
 # The metadata in which an export lists the tiny epsilons that it kept from the PyTorch program.
@@ -53,6 +45,25 @@ class Attributes:
     def epsilons(self) -> tuple[float, float, float]:
         """The three epsilons, in the order of `EPSILONS`."""
         return self.sum_epsilon, self.min_norm, self.norm_epsilon
+
+
+class Operator(NamedTuple):
+    """A row of the table that adapters, fallbacks and test back ends read."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    # From the inputs' shapes, whose sizes may be symbolic. A shape is None if its rank is unknown.
+    output_shapes: Callable[[Sequence[Any], Attributes], list[Any]]
+    gradient: str | None = None
+
+
+# S holds one value, or one per position along the normalised axes, in row-major order.
+OPERATORS = {
+    FORWARD: Operator(("X",), ("Y",), lambda shapes, _: [shapes[0]], GRADIENT),
+    GRADIENT: Operator(("dY", "X"), ("dX",), lambda shapes, _: [shapes[1]]),
+    SCALED_FORWARD: Operator(("X", "S"), ("Y",), lambda shapes, _: [shapes[0]], SCALED_GRADIENT),
+    SCALED_GRADIENT: Operator(("dY", "X", "S"), ("dX", "dS"), lambda shapes, _: [*shapes[1:]]),
+}
 
 
 def check_version(version: int) -> None:

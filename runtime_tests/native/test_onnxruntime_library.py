@@ -25,7 +25,7 @@ X = np.random.default_rng(0).standard_normal((2, 3, 4), np.float32)
 
 def bare_model(op=spec.FORWARD, outputs=None, version=spec.VERSION, after=(), **attributes):
     """One node on tensors of unknown rank, with no fallback function to hide behind."""
-    inputs, outputs = spec.SIGNATURES[op][0], outputs or spec.SIGNATURES[op][1]
+    inputs, outputs = spec.OPERATORS[op].inputs, outputs or spec.OPERATORS[op].outputs
     node = helper.make_node(op, inputs, outputs, "my/node", domain=spec.DOMAIN)
     for name, value in attributes.items():
         kind = {"attr_type": 7} if value == [] else {}

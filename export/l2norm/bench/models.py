@@ -34,11 +34,11 @@ def _model(
 def operator_model(
     op: str, type_name: str, shape: Shape, attributes: spec.Attributes, scale_shape: Shape = None
 ) -> onnx.ModelProto:
-    """One node of ours with its fallback function. Tensors are named as in `spec.SIGNATURES`."""
-    inputs, outputs = (
-        {name: scale_shape if name.endswith("S") else shape for name in names}
-        for names in spec.SIGNATURES[op]
-    )
+    """One node of ours with its fallback function. Tensors are named as in `spec.OPERATORS`."""
+    operator = spec.OPERATORS[op]
+    inputs = {name: scale_shape if name == "S" else shape for name in operator.inputs}
+    shapes = operator.output_shapes(list(inputs.values()), attributes)
+    outputs = dict(zip(operator.outputs, shapes, strict=True))
     written = node_attributes(attributes, ir.DataType(spec.TYPES[type_name]))
     node = helper.make_node(
         op, [*inputs], [*outputs], "normalisation", domain=spec.DOMAIN, **written

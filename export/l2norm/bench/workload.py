@@ -62,7 +62,7 @@ def _aligned(workload: Workload) -> np.ndarray:
 class Buffers:
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
-        names = spec.SIGNATURES[spec.GRADIENT if workload.gradient else spec.FORWARD][0]
+        names = spec.OPERATORS[spec.GRADIENT if workload.gradient else spec.FORWARD].inputs
         self.inputs = {name: _aligned(workload) for name in names}
         self.out = _aligned(workload)
         generator = np.random.default_rng(0)

@@ -23,9 +23,9 @@ def check_model(model: ir.Model) -> None:
 
 
 def _check_signature(node: ir.Node) -> None:
-    if node.op_type not in spec.SIGNATURES:
+    if node.op_type not in spec.OPERATORS:
         raise L2NormError(f"{spec.DOMAIN} has no operator {node.op_type!r}: upgrade l2norm")
-    inputs, outputs = spec.SIGNATURES[node.op_type]
+    inputs, outputs, *_ = spec.OPERATORS[node.op_type]
     if (len(node.inputs), len(node.outputs)) != (len(inputs), len(outputs)) or None in node.inputs:
         raise L2NormError(
             f"{node.op_type} node {node_name(node)!r} must have the inputs {', '.join(inputs)} "

@@ -11,7 +11,7 @@ between two nodes. So the forward formula has those risks only where the user's 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from enum import Flag
-from functools import reduce
+from functools import partial, reduce
 from operator import and_
 from typing import Any
 
@@ -76,8 +76,7 @@ class Expansion:
 
     def build(self, inputs: Sequence[ir.Value], *, for_any_type: bool) -> list[ir.Value]:
         """Append the operator's nodes and return its outputs."""
-        is_forward = self._callers[0].op_type in (spec.FORWARD, spec.SCALED_FORWARD)
-        body: Callable[..., list[ir.Value]] = self._forward if is_forward else self._gradient
+        body = partial(_FORMULAS[self._callers[0].op_type], self)
         dtype = None if for_any_type else node_dtype(self._callers[0])
         if dtype is not None and dtype == self._stash.value:
             return body(*inputs)
@@ -231,3 +230,11 @@ class Expansion:
                 attributes[name] = _as_attribute(name, value)
         self.nodes.append(ir.node(op_type, inputs, attributes))
         return self.nodes[-1].outputs[0]
+
+
+_FORMULAS: dict[str, Callable[..., list[ir.Value]]] = {
+    spec.FORWARD: Expansion._forward,
+    spec.GRADIENT: Expansion._gradient,
+    spec.SCALED_FORWARD: Expansion._forward,
+    spec.SCALED_GRADIENT: Expansion._gradient,
+}

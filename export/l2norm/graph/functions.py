@@ -30,7 +30,7 @@ def complete_attributes(node: ir.Node) -> None:
 
 def _function(callers: Sequence[ir.Node], opset: int, prefix: str) -> ir.Function:
     op_type = callers[0].op_type
-    input_names, output_names = spec.SIGNATURES[op_type]
+    input_names, output_names, *_ = spec.OPERATORS[op_type]
     inputs = [ir.Value(name=prefix + name) for name in input_names]
     types = {a.name: a.type for node in callers for a in node.attributes.values()}
     references = {name: ir.RefAttr(name, name, kind) for name, kind in types.items()}

@@ -36,8 +36,8 @@ def _record(op_type: str, inputs: list[Any], axes: Sequence[int], *epsilons: flo
         op_type,
         spec.DOMAIN,
         spec.VERSION,
-        inputs=[OpSchema.FormalParameter(name, "T") for name in spec.SIGNATURES[op_type][0]],
-        outputs=[OpSchema.FormalParameter(name, "T") for name in spec.SIGNATURES[op_type][1]],
+        inputs=[OpSchema.FormalParameter(name, "T") for name in spec.OPERATORS[op_type].inputs],
+        outputs=[OpSchema.FormalParameter(name, "T") for name in spec.OPERATORS[op_type].outputs],
         type_constraints=[("T", [f"tensor({inputs[0].dtype.name.lower()})"], "")],
         attributes=[
             OpSchema.Attribute(attribute.name, getattr(OpSchema.AttrType, attribute.type.name), "")

@@ -36,7 +36,7 @@ class Plugin(*_INTERFACES):  # type: ignore[misc]
         for interface in _INTERFACES:
             interface.__init__(self)
         self.op, self.layer, self.attributes = op, layer, attributes
-        self.input_names, self.output_names = spec.SIGNATURES[op]
+        self.input_names, self.output_names, self.output_shapes, *_ = spec.OPERATORS[op]
         self.plugin_name, self.plugin_namespace = op, spec.DOMAIN
         self.plugin_version = str(spec.VERSION)
         self.num_outputs = len(self.output_names)
@@ -66,8 +66,8 @@ class Plugin(*_INTERFACES):  # type: ignore[misc]
         self, shapes: Sequence[Any], shape_inputs: Any, builder: Any
     ) -> list[Any]:
         with _logged(self.op, self.layer):
-            named = self._named(shapes)
-        return [trt.DimsExprs(named["S" if name == "dS" else "X"]) for name in self.output_names]
+            self._named(shapes)
+        return list(map(trt.DimsExprs, self.output_shapes(shapes, self.attributes)))
 
     def supports_format_combination(self, position: int, tensors: Any, input_count: int) -> bool:
         tensor, first = tensors[position].desc, tensors[0].desc
@@ -144,4 +144,4 @@ class Creator(trt.IPluginCreatorV3One):  # type: ignore[name-defined]
 
 
 # The registry does not keep its creators alive.
-CREATORS = [Creator(op) for op in spec.SIGNATURES]
+CREATORS = [Creator(op) for op in spec.OPERATORS]

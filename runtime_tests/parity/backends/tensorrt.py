@@ -4,6 +4,7 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from l2norm import spec, trt
@@ -18,7 +19,7 @@ TYPES = ("float32", "float16", "bfloat16")
 def operands_of(dy, x, scale):
     """The operator that takes these arrays, and its inputs by name."""
     inputs = {name: a for name, a in {"dY": dy, "X": x, "S": scale}.items() if a is not None}
-    return next(op for op, (names, _) in spec.SIGNATURES.items() if names == (*inputs,)), inputs
+    return next(op for op, row in spec.OPERATORS.items() if row.inputs == (*inputs,)), inputs
 
 
 def as_result(outputs):
@@ -30,7 +31,10 @@ def _enqueue(host_type, emulated, case, dy, x, scale):
     op, inputs = operands_of(dy, x, scale)
     host.create(op, hosts.fields_of(case.attributes))
     workspace = memory.workspace(host.configure(case.type, [a.shape for a in inputs.values()]))
-    likes = {name: scale if name == "dS" else x for name in spec.SIGNATURES[op][1]}
+    shapes = spec.OPERATORS[op].output_shapes([a.shape for a in inputs.values()], case.attributes)
+    likes = {
+        n: np.empty(s, x.dtype) for n, s in zip(spec.OPERATORS[op].outputs, shapes, strict=True)
+    }
     sources = [memory.put(array) for array in inputs.values()]
     targets = {name: memory.put(poisoned_like(like)) for name, like in likes.items()}
     addresses = memory.addresses(*sources), memory.addresses(*targets.values())

@@ -22,7 +22,7 @@ import onnx_ir as ir
 from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.graph.match import constants
-from l2norm.graph.nodes import STANDARD_DOMAINS
+from l2norm.graph.nodes import STANDARD_DOMAINS, attributes_from, naming
 from l2norm.graph.tensors import read_tensor
 
 # Equal names are equal sizes. A size with no name gets one that starts with "#", and a size that
@@ -233,8 +233,14 @@ class Facts:
         """Record the outputs of a node that has no body."""
         inputs = [self[value] for value in node.inputs]
         if node.domain == spec.DOMAIN:
-            for output, like in zip(node.outputs, (inputs[0], inputs[-1]), strict=False):
-                self.add_input(output, like.dtype, like.shape, [like])
+            with naming(node):
+                shape_rule, ours = (
+                    spec.OPERATORS[node.op_type].output_shapes,
+                    attributes_from(attributes),
+                )
+                shapes = shape_rule([fact.shape for fact in inputs], ours)
+            for output, shape in zip(node.outputs, shapes, strict=True):
+                self.add_input(output, inputs[0].dtype, shape, inputs)
         elif node.domain not in STANDARD_DOMAINS:
             return
         elif node.op_type == "Constant":

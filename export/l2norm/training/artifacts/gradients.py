@@ -18,7 +18,7 @@ from l2norm.graph import our_nodes
 from l2norm.graph.nodes import Names
 from l2norm.training.workarounds.padding import padded_lookups, skip_padding
 
-_GRADIENT_OF = {spec.FORWARD: spec.GRADIENT, spec.SCALED_FORWARD: spec.SCALED_GRADIENT}
+_GRADIENT_OF = {name: op.gradient for name, op in spec.OPERATORS.items() if op.gradient}
 _DEFINE_EVERY_GRADIENT = {
     spec.SCALED_FORWARD,
     "BatchNormInternal",
@@ -30,7 +30,7 @@ _DEFINE_EVERY_GRADIENT = {
 @functools.cache
 def _register_definitions() -> None:
     for forward, gradient in _GRADIENT_OF.items():
-        positions = range(len(spec.SIGNATURES[forward][0]))
+        positions = range(len(spec.OPERATORS[forward].inputs))
         definition = _pybind_state.GradientNodeDefinition()
         definition.op_type, definition.domain = gradient, spec.DOMAIN
         definition.inputs = ["GO(0)", *(f"I({position})" for position in positions)]
