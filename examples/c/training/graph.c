@@ -86,10 +86,6 @@ static OrtStatus* lend_input(Graph* graph, size_t index, const Tensors* batch, T
 OrtStatus* graph_run(Graph* graph, const Tensors* batch) {
   Tensors* const inputs = &graph->inputs;
   Tensors* const outputs = &graph->outputs;
-  for (size_t i = 0; i < outputs->count; ++i) {
-    ort()->ReleaseValue(outputs->values[i]);
-    outputs->values[i] = NULL;
-  }
   Tensors sizes = {0};
   OrtStatus* status = NULL;
   for (size_t i = 0; i < inputs->count && status == NULL; ++i) {
@@ -102,6 +98,19 @@ OrtStatus* graph_run(Graph* graph, const Tensors* batch) {
                         (const char* const*)outputs->names, outputs->count, outputs->values);
   }
   for (size_t i = 0; i < inputs->count; ++i) inputs->values[i] = NULL;
+  return status;
+}
+
+OrtStatus* graph_has_metadata(const Graph* graph, const char* key, bool* has_it) {
+  OrtAllocator* allocator = NULL;
+  OrtModelMetadata* metadata = NULL;
+  char* value = NULL;
+  TRY(ort()->GetAllocatorWithDefaultOptions(&allocator));
+  TRY(ort()->SessionGetModelMetadata(graph->session, &metadata));
+  OrtStatus* status = ort()->ModelMetadataLookupCustomMetadataMap(metadata, allocator, key, &value);
+  ort()->ReleaseModelMetadata(metadata);
+  *has_it = value != NULL;
+  if (value != NULL) allocator->Free(allocator, value);
   return status;
 }
 

@@ -15,8 +15,10 @@ typedef struct {
 OrtStatus* graph_open(Graph* graph, const OrtEnv* env, const OrtSessionOptions* options,
                       const char* path, const Tensors* state, bool (*is_wanted)(const char* name));
 
-/* Fills graph->outputs, from which the caller takes the values that it wants to keep. The batch
- * may hold tensors that the graph does not read. */
+/* Writes into the values in graph->outputs, and creates those that are NULL. The caller then takes
+ * them out. The batch may hold tensors that the graph does not read. */
 OrtStatus* graph_run(Graph* graph, const Tensors* batch);
+
+OrtStatus* graph_has_metadata(const Graph* graph, const char* key, bool* has_it);
 
 void graph_close(Graph* graph);

@@ -11,11 +11,14 @@
 
 static const char LOSS[] = "step/loss";
 static const char NEXT[] = "next/";
+/* A step with this metadata may write over the state: it does so only once nothing can fail. */
+static const char IN_PLACE[] = "l2norm_in_place";
 
 struct Trainer {
   Tensors state;
   Graph step, eval;
   OrtValue*** updated; /* for each output of the step, its place in the state, or NULL */
+  bool is_in_place;
 };
 
 static bool is_next(const char* name) { return strncmp(name, NEXT, sizeof NEXT - 1) == 0; }
@@ -52,6 +55,7 @@ static OrtStatus* open_files(Trainer* trainer, const OrtEnv* env, const OrtSessi
   TRY(graph_open(&trainer->eval, env, options, path, &trainer->state, NULL));
   TRY(join(path, folder, "step_model", extension));
   TRY(graph_open(&trainer->step, env, options, path, &trainer->state, is_loss_or_next));
+  TRY(graph_has_metadata(&trainer->step, IN_PLACE, &trainer->is_in_place));
   return about(path, match_outputs_to_state(trainer));
 }
 
@@ -95,27 +99,37 @@ static OrtStatus* read_loss(OrtValue* value, double* loss) {
 
 OrtStatus* trainer_step(Trainer* trainer, const Tensors* batch, double* loss) {
   Tensors* const outputs = &trainer->step.outputs;
-  TRY(graph_run(&trainer->step, batch));
-  TRY(read_loss(*tensors_find(outputs, LOSS), loss));
-  /* Nothing can fail from here on. The outputs become the state, with no copy. */
+  for (size_t i = 0; i < outputs->count && trainer->is_in_place; ++i) {
+    if (trainer->updated[i] != NULL) outputs->values[i] = *trainer->updated[i];
+  }
+  OrtStatus* status = graph_run(&trainer->step, batch);
+  if (status == NULL) status = read_loss(*tensors_find(outputs, LOSS), loss);
   for (size_t i = 0; i < outputs->count; ++i) {
-    if (trainer->updated[i] == NULL) continue;
-    ort()->ReleaseValue(*trainer->updated[i]);
-    *trainer->updated[i] = outputs->values[i];
+    OrtValue** const place = trainer->updated[i];
+    if (place == NULL) {
+      ort()->ReleaseValue(outputs->values[i]);
+    } else if (!trainer->is_in_place) {
+      /* The new value takes the place of the old, unless the step failed. */
+      ort()->ReleaseValue(status == NULL ? *place : outputs->values[i]);
+      if (status == NULL) *place = outputs->values[i];
+    }
     outputs->values[i] = NULL;
   }
-  return NULL;
+  return status;
 }
 
 OrtStatus* trainer_predict(Trainer* trainer, const Tensors* inputs, Tensors* outputs) {
   Tensors* const results = &trainer->eval.outputs;
-  TRY(graph_run(&trainer->eval, inputs));
+  OrtStatus* status = graph_run(&trainer->eval, inputs);
   for (size_t i = 0; i < results->count; ++i) {
-    OrtValue* result = results->values[i];
+    if (status == NULL) {
+      status = tensors_add(outputs, results->names[i], results->values[i]);
+    } else {
+      ort()->ReleaseValue(results->values[i]);
+    }
     results->values[i] = NULL;
-    TRY(tensors_add(outputs, results->names[i], result));
   }
-  return NULL;
+  return status;
 }
 
 OrtStatus* trainer_save(const Trainer* trainer, const char* checkpoint) {
