@@ -5,7 +5,7 @@ import onnx
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import linear, normalize
+from torch.nn.functional import cross_entropy, linear, normalize
 
 import l2norm
 from runtime_tests.exporter.modules import (
@@ -224,6 +224,9 @@ UNKEPT = {
     "function Reversal": lambda: nn.Sequential(Acting(), Function(Reversal.apply)),
     "scale_grad_by_freq": lambda: _embedded(nn.Embedding(2, 4, scale_grad_by_freq=True)),
     "max_norm": lambda: _embedded(nn.Embedding(2, 4, max_norm=0.1)),
+    "label_smoothing": lambda: Function(
+        lambda x: cross_entropy(x[0], torch.arange(3), label_smoothing=0.1)
+    ),
     "padding_idx of": _padded_in_two_ways,
     "change of 'weight'": lambda: Acting(lambda m, _: m.weight.data.clamp_(0, 0.1)),
     "change of 'bias'": lambda: Acting(lambda m, _: setattr(m.bias, "data", m.bias.data / 2)),

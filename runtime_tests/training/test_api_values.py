@@ -79,6 +79,7 @@ FUNCTIONS = {
     "relu6": lambda x: F.relu6(x - 0.25),
     "softmax": lambda x: F.softmax(x / 50, 0) * x,
     "log_softmax": lambda x: F.log_softmax(x, 0),
+    "logaddexp": lambda x: torch.logaddexp(x, -x),
     "logsumexp": lambda x: x.logsumexp(0).expand_as(x),
     "bce_with_logits": _with_target(F.binary_cross_entropy_with_logits, 0.3),
     # Below -27, PyTorch's BCELoss shrinks its gradient on purpose.

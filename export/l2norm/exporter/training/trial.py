@@ -8,6 +8,7 @@ from l2norm.exporter.state import preserved
 from l2norm.exporter.training import detach, embeddings
 from l2norm.exporter.training.backward import HookWatcher, refuse_custom_backward
 from l2norm.exporter.training.changes import ChangeWatcher
+from l2norm.exporter.training.losses import LossWatcher
 from l2norm.exporter.training.watching import float_tensors
 from l2norm.torch.internals import tree_map_only
 
@@ -27,7 +28,7 @@ def try_forward(model: Any, args: Any, kwargs: dict[str, Any] | None) -> dict[st
 
     def forward() -> list[torch.Tensor]:
         positional, named = tree_map_only(torch.Tensor, _tracked_copy, (args, kwargs or {}))
-        with HookWatcher(), changes, lookups, cuts:
+        with HookWatcher(), LossWatcher(), changes, lookups, cuts:
             return float_tensors(model(*positional, **named))
 
     with preserved(model), torch.enable_grad():

@@ -47,9 +47,13 @@ _CAUSES = {
     r"^'(.*)_grad'$|partial derivative for '(.*)' as it's unreachable": (
         "the loss does not depend on {0!r}: take it out of requires_grad"
     ),
+    r"not implemented for CUDA Pow's input exponent": (
+        "ONNX Runtime training has no gradient for the exponent of Pow: freeze it, or use "
+        "l2norm.training.export_step"
+    ),
     r"failed to find NodeArg by name: (.*)_grad": (
-        "no gradient reaches {0!r}, which the model reads only as a setting, such as an epsilon "
-        "or an exponent: take it out of requires_grad"
+        "no gradient reaches {0!r}, which the model reads only as a setting, such as an "
+        "epsilon: take it out of requires_grad"
     ),
 }
 

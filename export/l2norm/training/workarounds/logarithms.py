@@ -1,4 +1,4 @@
-"""Logarithms of probabilities, which the binary losses take and which saturate in float32."""
+"""Logarithms of sigmoids and exponentials, which saturate or overflow in float32."""
 
 import numpy as np
 import onnx_ir as ir
@@ -25,6 +25,9 @@ def steady_logarithms(graph: ir.Graph) -> None:
         if not is_floored and (exact := _from_logit(op, probability)):
             op.become("Neg", exact)
             continue
+        if exact := _from_exponents(op, probability):
+            op.become("Identity", exact)
+            continue
         _sharpen_sigmoids(probability, seen)
         if is_floored:
             # BCELoss floors log(0) at -100, and the floor's zero gradient would be divided by 0.
@@ -42,6 +45,17 @@ def _from_logit(op: Editor, probability: ir.Value) -> ir.Value | None:
         if one and other and _is_one(one) and (source := made_by(other, "Sigmoid")):
             return softplus(op, *source.inputs)
     return None
+
+
+def _from_exponents(op: Editor, total: ir.Value) -> ir.Value | None:
+    """log(total), if that is exp(a) + exp(b), as which PyTorch exports logaddexp."""
+    terms = node.inputs if (node := made_by(total, "Add")) else ()
+    exponents = [source.inputs[0] for term in terms if term and (source := made_by(term, "Exp"))]
+    if len(exponents) != 2:
+        return None
+    is_first = op("Greater", *exponents)
+    larger, smaller = op("Where", is_first, *exponents), op("Where", is_first, *exponents[::-1])
+    return op("Add", larger, softplus(op, op("Sub", smaller, larger)))
 
 
 def _is_one(value: ir.Value) -> bool:
