@@ -10,7 +10,11 @@ import nox
 PROJECT = nox.project.load_toml("pyproject.toml")
 EXTRAS = PROJECT["project"]["optional-dependencies"]
 TESTED_EXTRAS = ("cpu", "torch", "chart", "tensorrt-rtx")
-ARM_TOOLS = {"aarch64-linux-gnu-g++": "g++-aarch64-linux-gnu", "qemu-aarch64": "qemu-user"}
+ARM_TOOLS = {
+    "aarch64-linux-gnu-g++": "g++-aarch64-linux-gnu",
+    "qemu-aarch64": "qemu-user",
+    "qemu-x86_64": "qemu-user",
+}
 SCRATCH = tempfile.TemporaryDirectory()
 
 
@@ -52,7 +56,7 @@ def has_arm_tools(session: nox.Session) -> bool:
         session.run("apt-get", "update", "-qq", external=True)
         session.run("apt-get", "install", "-qqy", *missing, external=True)
     elif missing:
-        session.warn(f"The ARM64 test will not run. It needs: apt-get install {' '.join(missing)}")
+        session.warn(f"No emulated CPU is tested. That needs: apt-get install {' '.join(missing)}")
         return False
     return True
 

@@ -22,7 +22,9 @@ function(add_instruction_set name)
   target_sources(l2norm_cpu PRIVATE $<TARGET_OBJECTS:l2norm_${name}>)
 endfunction()
 
-# Narrowest first: the linker keeps the first copy of an inline function that several share.
+# Highway's own dispatch needs its compiled library, so dispatch.cc chooses instead.
+# Narrowest first, because the linker keeps the first copy of an inline function that several share.
+# runtime_tests/native/test_other_builds.py checks that no shared function holds wide instructions.
 add_instruction_set(baseline)
 if(CMAKE_SIZEOF_VOID_P EQUAL 8 AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2 -mprfchw)

@@ -1,11 +1,12 @@
-"""The kernel tests again, under the sanitizers and for ARM64."""
+"""The kernel tests again, under the sanitizers and on emulated processors."""
 
 import os
+import re
 import sys
 
 import pytest
 
-from l2norm import spec
+from l2norm import native, spec
 from l2norm.native import cpu
 from runtime_tests import builds
 from runtime_tests.native import runner, shapes
@@ -37,6 +38,21 @@ def check_kernels(*command, everything=True):
             assert_promise_kept(backend, [case], "forward", ["ordinary"])
 
 
+def functions_with_avx(library):
+    """Their mangled names. The mnemonics of AVX and AVX-512 instructions start with v."""
+    listing = builds.run("objdump", "--disassemble", "--no-show-raw-insn", library)
+    functions = re.split(r"\n[0-9a-f]+ <(.*)>:\n", listing)[1:]
+    return [
+        name for name, body in zip(functions[::2], functions[1::2], strict=True) if ":\tv" in body
+    ]
+
+
+def assert_avx_stays_in_its_namespaces(library):
+    names = functions_with_avx(library)
+    assert names
+    assert not [name for name in names if not re.search("avx2|avx512|N_AVX[23]", name)]
+
+
 @pytest.mark.sanitizers
 def test_address_and_undefined_behaviour_sanitizers(tmp_path):
     build = build_sanitized(tmp_path, "address,undefined")
@@ -59,8 +75,38 @@ def test_address_and_undefined_behaviour_sanitizers(tmp_path):
 @pytest.mark.sanitizers
 def test_thread_sanitizer(tmp_path):
     build = build_sanitized(tmp_path, "thread", L2NORM_ONNXRUNTIME="OFF")
+    # Little is inlined in this build, so the instruction sets share many functions.
+    assert_avx_stays_in_its_namespaces(build / "l2norm/plugin/cpu/libl2norm.so")
     # ThreadSanitizer cannot start under the wide address randomisation of recent kernels.
     check_kernels("setarch", "-R", build / "runner", cpu.instruction_sets()[0], everything=False)
+
+
+@pytest.mark.arm
+@pytest.mark.parametrize(
+    ("processor", "widest", "too_wide"),
+    [("qemu64", "baseline", "avx2"), ("Haswell", "avx2", "avx512")],
+)
+def test_the_installed_library_on_an_older_x86(tmp_path, processor, widest, too_wide):
+    """qemu64 has no AVX, and the emulator ends a program that uses what its processor lacks."""
+    library, plugin = native.require_library("l2norm"), builds.ROOT / "plugin"
+    sources = runner.SOURCE / "runner.cc", plugin / "core/problem.cc"
+    flags = (
+        "-std=c++17",
+        "-pthread",
+        f"-I{plugin}",
+        f"-I{plugin}/core",
+        f"-Wl,-rpath,{library.parent}",
+    )
+    builds.run("c++", *flags, *sources, library, "-o", tmp_path / "runner")
+    command = "qemu-x86_64", "-cpu", processor, tmp_path / "runner"
+    builds.run(*command, widest, input="")
+    with pytest.raises(AssertionError, match="cannot run that instruction set"):
+        builds.run(*command, too_wide, input="")
+    with runner.started(*command) as backend:
+        for type_name in spec.TYPES:
+            for direction in DIRECTIONS:
+                chosen = [*cases.sample(type_name, 6), *shapes.threaded(type_name)[4::7]]
+                assert_promise_kept(backend, chosen, direction, ["zero rows", "any magnitude"])
 
 
 @pytest.mark.arm

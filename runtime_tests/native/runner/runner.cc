@@ -50,7 +50,7 @@ void OnTwoThreads(void* /*context*/, int64_t count, l2norm_task task, void* argu
 }  // namespace
 
 int main(int argc, char** argv) {
-  Check(l2norm_cpu_use_instruction_set(argc > 1 ? argv[1] : nullptr));
+  if (argc > 1) Check(l2norm_cpu_use_instruction_set(argv[1]));
   const l2norm_thread_pool pool{OnTwoThreads, nullptr};
   struct {
     l2norm_problem problem;
