@@ -29,11 +29,16 @@ FAULTS = {
         "Io::Store(moments.squares, kept, Whole{}); moments.squares = Io::Load(kept, Whole{}); }",
     ),
     "swapped gradient inputs": (
-        "plugin/onnxruntime/kernel.cc",
-        "dy.data, x.data, scale.data",
-        "op_.is_gradient ? x.data : nullptr, op_.is_gradient ? dy.data : x.data, scale.data",
+        "plugin/core/operators.cc",
+        "{kDy, kX}",
+        "{kX, kDy}",
     ),
-    "no careful path": ("plugin/cpu/simd/kernel.cc", "i < factors.careful_count", "i < 0"),
+    "no careful path": ("plugin/cpu/simd/kernel.cc", "i < factors.careful_count;", "i < 0;"),
+    "a careful row that is overwritten first": (
+        "plugin/cpu/simd/kernel.cc",
+        "first = end + 1;",
+        "first = end;",
+    ),
     "the host's float mode": ("plugin/cpu/tasks.cc", "WriteMode(kDefaultMode);", "ReadMode();"),
     "a fallback that drops an epsilon": (
         "export/l2norm/graph/fallback.py",

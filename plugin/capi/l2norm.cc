@@ -2,15 +2,19 @@
 
 #include "cpu/dispatch.h"
 
+using l2norm::Computation;
+
 const char* l2norm_cpu_forward(const l2norm_problem* problem, const void* x, const void* scale,
                                void* y, const l2norm_thread_pool* pool) {
-  return l2norm::cpu::Forward(problem, x, scale, y, pool);
+  if (problem == nullptr) return l2norm::kNullProblem;
+  return l2norm::cpu::Run({Computation::kForward, *problem, nullptr, x, scale, y}, pool);
 }
 
 const char* l2norm_cpu_backward(const l2norm_problem* problem, const void* dy, const void* x,
                                 const void* scale, void* dx, void* dscale,
                                 const l2norm_thread_pool* pool) {
-  return l2norm::cpu::Backward(problem, dy, x, scale, dx, dscale, pool);
+  if (problem == nullptr) return l2norm::kNullProblem;
+  return l2norm::cpu::Run({Computation::kGradient, *problem, dy, x, scale, dx, dscale}, pool);
 }
 
 void l2norm_range_parallel_for(void* context, int64_t count, l2norm_task task, void* argument) {

@@ -6,18 +6,12 @@
 
 #include <cstring>
 
-#include "core/l2norm_problem.h"
 #include "core/l2norm_thread_pool.h"
+#include "core/problem.h"
 
 namespace l2norm::cpu {
 
-struct Call {
-  l2norm_problem problem;
-  const void* dy;  // null in a forward call
-  const void* x;
-  const void* scale;
-  void* out;  // y or dx
-  void* dscale;
+struct Call : Operands {
   const l2norm_thread_pool* pool;
 };
 

@@ -4,13 +4,11 @@
 #include <cmath>
 #include <limits>
 
-#include "core/problem.h"
-
 namespace l2norm::cpu {
 namespace {
 
-// The exponent that brings the largest finite magnitude near 1. It stops where its power of two
-// would stop being a normal number, which is near enough.
+// The exponent of the power of two that brings the largest finite magnitude near 1. It is limited
+// so that the power is a normal number.
 template <class Values>
 int LevellingExponent(const Values& values, int64_t length, double peak) {
   for (int64_t i = 0; i < length; ++i) {

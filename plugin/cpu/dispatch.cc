@@ -6,7 +6,6 @@
 #include <new>
 #include <vector>
 
-#include "core/problem.h"
 #include "cpu/call.h"
 #include "cpu/tasks.h"
 
@@ -18,7 +17,7 @@ struct Kernel {
   void (*run)(const Call&);
 };
 
-// Each needs all that the next one needs.
+// Widest first. A processor that can run one can run all that follow it.
 constexpr Kernel kKernels[] = {
 #ifdef L2NORM_X86
     {"avx512", avx512::Run},
@@ -47,22 +46,27 @@ std::atomic<const Kernel*> chosen{Widest()};
 
 // Points `input` at a copy if the output would destroy it.
 std::vector<char> Protect(const Call& call, const void*& input, int64_t count) {
-  if (!Clobbers(call.problem, call.out, input, count)) return {};
+  if (!Clobbers(call, input, count)) return {};
   const auto* bytes = static_cast<const char*>(input);
   std::vector<char> copy(bytes, bytes + count * ElementSize(call.problem.type));
   input = copy.data();
   return copy;
 }
 
-const char* Run(Call call) noexcept {
-  if (ElementCount(call.problem) == 0) {
+}  // namespace
+
+const char* Run(const Operands& operands, const l2norm_thread_pool* pool) noexcept {
+  if (const char* error = CheckOperands(operands)) return error;
+  Call call{operands, pool};
+  if (call.problem.scale_count == 0) call.dscale = nullptr;
+  const int64_t count = ElementCount(call.problem);
+  if (count == 0) {
     if (call.dscale != nullptr) {
       std::memset(call.dscale, 0, call.problem.scale_count * ElementSize(call.problem.type));
     }
     return nullptr;
   }
   try {
-    const int64_t count = ElementCount(call.problem);
     const std::vector<char> copies[] = {Protect(call, call.dy, count), Protect(call, call.x, count),
                                         Protect(call, call.scale, call.problem.scale_count)};
     const DefaultFloatMode mode;
@@ -73,21 +77,6 @@ const char* Run(Call call) noexcept {
   } catch (...) {
     return "the thread pool did not run every task";
   }
-}
-
-}  // namespace
-
-const char* Forward(const l2norm_problem* problem, const void* x, const void* scale, void* y,
-                    const l2norm_thread_pool* pool) noexcept {
-  if (const char* error = CheckForward(problem, x, scale, y)) return error;
-  return Run({*problem, nullptr, x, scale, y, nullptr, pool});
-}
-
-const char* Backward(const l2norm_problem* problem, const void* dy, const void* x,
-                     const void* scale, void* dx, void* dscale,
-                     const l2norm_thread_pool* pool) noexcept {
-  if (const char* error = CheckBackward(problem, dy, x, scale, dx)) return error;
-  return Run({*problem, dy, x, scale, dx, problem->scale_count > 0 ? dscale : nullptr, pool});
 }
 
 const char* InstructionSet(int index) noexcept {

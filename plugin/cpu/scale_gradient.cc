@@ -17,10 +17,8 @@ constexpr int64_t kRowsPerTask = 64;
 
 int64_t ScaleGradient::TaskLimit(const Call& call) {
   if (call.dscale == nullptr) return std::numeric_limits<int64_t>::max();
-  const l2norm_problem& problem = call.problem;
-  const int64_t elements = problem.outer * problem.length * problem.inner;
-  return std::max(kFewestTasks,
-                  std::min(kElementBudget, elements / kRowsPerTask) / problem.scale_count);
+  const int64_t budget = std::min(kElementBudget, ElementCount(call.problem) / kRowsPerTask);
+  return std::max(kFewestTasks, budget / call.problem.scale_count);
 }
 
 ScaleGradient::ScaleGradient(const Call& call, int64_t tasks)

@@ -23,7 +23,7 @@ struct ScaleTotals {
 
 class ScaleGradient {
  public:
-  // The most tasks whose sums are worth holding: memory follows the size of S, not that of X.
+  // Each task holds its own sums. This limit keeps their memory from growing with X.
   static int64_t TaskLimit(const Call& call);
 
   ScaleGradient(const Call& call, int64_t tasks);

@@ -38,7 +38,7 @@ __device__ inline int LargestOfLanes(int value) {
 
 template <class T>
 __device__ UnitFactors<T> ToUnitFactors(double inverse, int level) {
-  // Only a row of zeros can ask for a power past the range, and any finite one serves it.
+  // The limit affects only a row of zeros, for which any finite power will do.
   const int half = Larger(level / 2, sizeof(T) == 8 ? -1000 : -120);
   return {static_cast<Real<T>>(std::ldexp(1.0, -half)),
           static_cast<Real<T>>(std::ldexp(inverse, -Larger(level - half, half - 1)))};

@@ -5,7 +5,7 @@
 #include <initializer_list>
 
 #include "capi/l2norm_cuda.h"
-#include "core/problem.h"
+#include "cuda/launch.h"
 #include "cuda/scale_gradient.cuh"
 #include "cuda/tile_kernel.cuh"
 
@@ -88,8 +88,8 @@ class Job {
 
   size_t workspace_size() const { return workspace_size_; }
 
-  const char* Run(const void* dy, const void* x, const void* scale, void* out, void* dscale,
-                  void* workspace, Stream stream) const {
+  const char* Run(const Operands& operands, void* workspace, Stream stream) const {
+    const auto& [computation, problem, dy, x, scale, out, dscale] = operands;
     if (workspace_size_ > 0 && (workspace == nullptr || !IsAligned(workspace))) {
       return "this call needs a workspace, aligned to 16 bytes";
     }
@@ -194,18 +194,17 @@ class Job {
   size_t workspace_size_ = 0;
 };
 
-template <bool kBackward, class Visit>
-auto WithJob(const l2norm_problem& problem, bool with_dscale, const Visit& visit) {
-  switch (problem.type) {
-    case L2NORM_FLOAT16:
-      return visit(Job<__half, kBackward>(problem, with_dscale));
-    case L2NORM_BFLOAT16:
-      return visit(Job<__nv_bfloat16, kBackward>(problem, with_dscale));
-    case L2NORM_FLOAT64:
-      return visit(Job<double, kBackward>(problem, with_dscale));
-    default:
-      return visit(Job<float, kBackward>(problem, with_dscale));
-  }
+template <class Visit>
+auto WithJob(const l2norm_problem& problem, Computation computation, bool with_dscale,
+             const Visit& visit) {
+  const auto with_type = [&](auto element) {
+    using T = decltype(element);
+    return computation == Computation::kGradient ? visit(Job<T, true>(problem, with_dscale))
+                                                 : visit(Job<T, false>(problem, with_dscale));
+  };
+  if (problem.type == L2NORM_FLOAT16) return with_type(__half{});
+  if (problem.type == L2NORM_BFLOAT16) return with_type(__nv_bfloat16{});
+  return problem.type == L2NORM_FLOAT64 ? with_type(double{}) : with_type(float{});
 }
 
 bool HasWork(const l2norm_problem* problem) {
@@ -219,7 +218,7 @@ size_t WorkspaceBound(const l2norm_problem* largest, bool with_dscale) {
   return kBatchWorkspace + (sums + kFoldSize) * sizeof(ScaleSum<double>);
 }
 
-// Worked out, not tried: loading a kernel would create a context on a GPU that may never be used.
+// Compares versions, because loading a kernel would create a context on a GPU that may not be used.
 const char* CheckDevice() {
   int device = 0;
   int major = 0;
@@ -234,22 +233,24 @@ const char* CheckDevice() {
     if (built <= 100 * major + 10 * minor) nearest = std::max(nearest, built);
   }
   if (nearest == 0) return "this GPU is older than any that the CUDA kernels were built for";
-  // Machine code serves one major version. A driver compiles no PTX from a newer nvcc.
+  // Machine code runs only on GPUs of its own major version. Others need the driver to compile the
+  // PTX, which it can do only if it is at least as new as nvcc.
   if (nearest / 100 == major || driver >= CUDART_VERSION) return nullptr;
   return "the driver is too old to compile the CUDA kernels for this GPU: update it, or reinstall "
          "l2norm with CUDAARCHS=native";
 }
 
-template <bool kBackward>
-size_t WorkspaceSize(const l2norm_problem* problem, bool with_dscale) {
+}  // namespace
+
+size_t WorkspaceSize(const l2norm_problem* problem, Computation computation, bool with_dscale) {
   if (!HasWork(problem)) return 0;
-  return WithJob<kBackward>(*problem, with_dscale && problem->scale_count > 0,
-                            [](const auto& job) { return job.workspace_size(); });
+  return WithJob(*problem, computation, with_dscale && problem->scale_count > 0,
+                 [](const auto& job) { return job.workspace_size(); });
 }
 
-template <bool kBackward>
-const char* Enqueue(const l2norm_problem& problem, const void* dy, const void* x, const void* scale,
-                    void* out, void* dscale, void* workspace, void* stream) {
+const char* Enqueue(Operands operands, void* workspace, void* stream) {
+  if (const char* error = CheckOperands(operands)) return error;
+  auto& [computation, problem, dy, x, scale, out, dscale] = operands;
   if (problem.scale_count == 0) dscale = nullptr;
   for (const void* tensor : std::initializer_list<const void*>{dy, x, scale, out, dscale}) {
     if (reinterpret_cast<uintptr_t>(tensor) % ElementSize(problem.type) != 0) {
@@ -262,24 +263,24 @@ const char* Enqueue(const l2norm_problem& problem, const void* dy, const void* x
     return Describe(cudaMemsetAsync(dscale, 0, problem.scale_count * ElementSize(problem.type),
                                     static_cast<cudaStream_t>(stream)));
   }
-  if (Clobbers(problem, out, dy, count) || Clobbers(problem, out, x, count) ||
-      Clobbers(problem, out, scale, problem.scale_count)) {
+  if (Clobbers(operands, dy, count) || Clobbers(operands, x, count) ||
+      Clobbers(operands, scale, problem.scale_count)) {
     return "the output overlaps an input without lying exactly over it";
   }
-  return WithJob<kBackward>(problem, dscale != nullptr, [&](const auto& job) {
-    return job.Run(dy, x, scale, out, dscale, workspace, Stream(stream));
-  });
+  return WithJob(problem, computation, dscale != nullptr,
+                 [&](const auto& job) { return job.Run(operands, workspace, Stream(stream)); });
 }
 
-}  // namespace
 }  // namespace l2norm::cuda
 
+using l2norm::Computation;
+
 size_t l2norm_cuda_forward_workspace(const l2norm_problem* problem) {
-  return l2norm::cuda::WorkspaceSize<false>(problem, false);
+  return l2norm::cuda::WorkspaceSize(problem, Computation::kForward, false);
 }
 
 size_t l2norm_cuda_backward_workspace(const l2norm_problem* problem, int32_t with_dscale) {
-  return l2norm::cuda::WorkspaceSize<true>(problem, with_dscale != 0);
+  return l2norm::cuda::WorkspaceSize(problem, Computation::kGradient, with_dscale != 0);
 }
 
 size_t l2norm_cuda_workspace_bound(const l2norm_problem* largest, int32_t with_dscale) {
@@ -288,15 +289,17 @@ size_t l2norm_cuda_workspace_bound(const l2norm_problem* largest, int32_t with_d
 
 const char* l2norm_cuda_forward(const l2norm_problem* problem, const void* x, const void* scale,
                                 void* y, void* workspace, void* stream) {
-  if (const char* error = l2norm::CheckForward(problem, x, scale, y)) return error;
-  return l2norm::cuda::Enqueue<false>(*problem, nullptr, x, scale, y, nullptr, workspace, stream);
+  if (problem == nullptr) return l2norm::kNullProblem;
+  return l2norm::cuda::Enqueue({Computation::kForward, *problem, nullptr, x, scale, y}, workspace,
+                               stream);
 }
 
 const char* l2norm_cuda_backward(const l2norm_problem* problem, const void* dy, const void* x,
                                  const void* scale, void* dx, void* dscale, void* workspace,
                                  void* stream) {
-  if (const char* error = l2norm::CheckBackward(problem, dy, x, scale, dx)) return error;
-  return l2norm::cuda::Enqueue<true>(*problem, dy, x, scale, dx, dscale, workspace, stream);
+  if (problem == nullptr) return l2norm::kNullProblem;
+  return l2norm::cuda::Enqueue({Computation::kGradient, *problem, dy, x, scale, dx, dscale},
+                               workspace, stream);
 }
 
 const char* l2norm_cuda_check_device(void) { return l2norm::cuda::CheckDevice(); }

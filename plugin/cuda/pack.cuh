@@ -21,7 +21,7 @@ template <class To, class From>
 __device__ __forceinline__ To BitCast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  // The casts vouch for CUDA's 16-bit types, which are plain bits but declare constructors.
+  // The casts silence a warning: CUDA's 16-bit types have constructors, but are plain bits.
   memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof(To));
   return to;
 }

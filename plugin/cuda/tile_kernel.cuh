@@ -107,7 +107,7 @@ class Tile {
   // Sums over the team's lanes in this warp, and adds that to the warp's entry for the row.
   __device__ __forceinline__ void Sum(int r, const typename Share::Partials& partials,
                                       bool is_first) {
-    // float32 elements leave no room in their error bound for five more float32 additions.
+    // Five more additions in float32 would break float32's error bound.
     std::conditional_t<sizeof(T) == 2, float, double> sums[RowMoments::kCount];
 #pragma unroll
     for (int m = 0; m < RowMoments::kCount; ++m) sums[m] = partials[m];

@@ -27,9 +27,7 @@ void ParallelFor(void* context, int64_t count, l2norm_task task, void* argument)
 const char* Run(const OrtApi& api, const OrtKernelContext* context, const Operands& operands) {
   Host host{api, context};
   const l2norm_thread_pool pool{ParallelFor, &host};
-  const auto& [problem, is_gradient, dy, x, scale, out, dscale] = operands;
-  return is_gradient ? cpu::Backward(&problem, dy, x, scale, out, dscale, &pool)
-                     : cpu::Forward(&problem, x, scale, out, &pool);
+  return cpu::Run(operands, &pool);
 }
 
 }  // namespace

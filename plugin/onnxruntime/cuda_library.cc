@@ -1,14 +1,14 @@
 // The library for ONNX Runtime's CUDA provider. It holds the CPU kernels too, since a domain can be
 // registered only once, and a session may place a node on either provider.
-#include "capi/l2norm_cuda.h"
+#include "cuda/launch.h"
 #include "onnxruntime/registration.h"
 #include "onnxruntime/status.h"
 
 namespace l2norm::ort {
 namespace {
 
-// From the provider's arena, which hands a freed block to another stream only once this one is
-// done with it. So it can go back as soon as the kernels are enqueued.
+// Memory from the provider's arena. It can be freed as soon as the kernels are enqueued, because
+// the arena gives it to no other stream until this one is done with it.
 class Scratch {
  public:
   Scratch(const OrtApi& api, const OrtKernelContext* context, size_t bytes)
@@ -37,15 +37,12 @@ class Scratch {
 };
 
 const char* Run(const OrtApi& api, const OrtKernelContext* context, const Operands& operands) {
-  const auto& [problem, is_gradient, dy, x, scale, out, dscale] = operands;
   void* stream = nullptr;
   Check(api, api.KernelContext_GetGPUComputeStream(context, &stream));
-  if (!is_gradient) {
-    const Scratch scratch(api, context, l2norm_cuda_forward_workspace(&problem));
-    return l2norm_cuda_forward(&problem, x, scale, out, scratch.data(), stream);
-  }
-  const Scratch scratch(api, context, l2norm_cuda_backward_workspace(&problem, dscale != nullptr));
-  return l2norm_cuda_backward(&problem, dy, x, scale, out, dscale, scratch.data(), stream);
+  const Scratch scratch(
+      api, context,
+      cuda::WorkspaceSize(&operands.problem, operands.computation, operands.dscale != nullptr));
+  return cuda::Enqueue(operands, scratch.data(), stream);
 }
 
 constexpr Device kCudaDevice{"CUDAExecutionProvider", Run};

@@ -4,20 +4,9 @@
 
 #include <onnxruntime_c_api.h>
 
-#include "core/l2norm_problem.h"
+#include "core/problem.h"
 
 namespace l2norm::ort {
-
-// One node's tensors in one run. Those that its operator lacks are null.
-struct Operands {
-  l2norm_problem problem;
-  bool is_gradient;
-  const void* dy;
-  const void* x;
-  const void* scale;
-  void* out;  // y or dx
-  void* dscale;
-};
 
 struct Device {
   const char* execution_provider;

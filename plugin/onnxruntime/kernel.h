@@ -2,10 +2,10 @@
 #ifndef L2NORM_ONNXRUNTIME_KERNEL_H_
 #define L2NORM_ONNXRUNTIME_KERNEL_H_
 
+#include <stdexcept>
 #include <string>
 
 #include "core/operators.h"
-#include "core/problem.h"
 #include "onnxruntime/device.h"
 
 namespace l2norm::ort {
@@ -20,11 +20,12 @@ class Kernel {
   const OrtApi& api() const { return api_; }
 
  private:
-  void CheckVersion(const OrtKernelInfo* info) const;
-  float ReadEpsilon(const OrtKernelInfo* info, const char* name) const;
-  void ReadAxes(const OrtKernelInfo* info);
-  bool IsPresent(OrtStatus* status, const char* name, const char* expected) const;
-  [[noreturn]] void Fail(const std::string& cause) const;
+  template <class Body>
+  void NamingTheNode(const Body& body) const try {
+    body();
+  } catch (const std::exception& error) {
+    throw std::runtime_error(op_.name + (" node '" + node_name_) + "': " + error.what());
+  }
 
   const OrtApi& api_;
   const Operator& op_;

@@ -25,8 +25,8 @@ class CustomOp : public OrtCustomOp {
       return Of(self).device_.execution_provider;
     };
     GetStartVersion = GetEndVersion = [](const OrtCustomOp*) { return kOperatorVersion; };
-    GetInputTypeCount = [](const OrtCustomOp* self) { return Of(self).op_.input_count(); };
-    GetOutputTypeCount = [](const OrtCustomOp* self) { return Of(self).op_.output_count(); };
+    GetInputTypeCount = [](const OrtCustomOp* self) { return Of(self).op_.inputs.size(); };
+    GetOutputTypeCount = [](const OrtCustomOp* self) { return Of(self).op_.outputs.size(); };
     GetInputType = GetOutputType = [](const OrtCustomOp* self, size_t) {
       return static_cast<ONNXTensorElementDataType>(Of(self).type_);
     };
@@ -121,7 +121,7 @@ std::vector<std::vector<CustomOp>> OpsByDevice(std::initializer_list<const Devic
   std::vector<std::vector<CustomOp>> ops;
   for (const Device* device : devices) {
     ops.emplace_back();
-    for (const Operator& op : kOperators) {
+    for (const Operator& op : Operators()) {
       for (const int32_t type : {L2NORM_FLOAT32, L2NORM_FLOAT64, L2NORM_FLOAT16, L2NORM_BFLOAT16}) {
         ops.back().emplace_back(op, type, *device);
       }

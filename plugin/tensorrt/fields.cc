@@ -76,7 +76,7 @@ Attributes ReadFields(const nvinfer1::PluginFieldCollection* fields) {
     throw std::invalid_argument("the field collection is malformed");
   }
   for (int32_t i = 0; i < fields->nbFields; ++i) ReadField(fields->fields[i], attributes);
-  if (const char* error = CheckAttributes(attributes)) throw std::invalid_argument(error);
+  CheckAttributes(attributes);
   return attributes;
 }
 

@@ -6,7 +6,7 @@
 
 #include <array>
 
-#include "core/problem.h"
+#include "core/operators.h"
 
 namespace l2norm::trt {
 

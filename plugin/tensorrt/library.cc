@@ -1,7 +1,7 @@
 // The entry points that IPluginRegistry::loadLibrary looks for. Nothing here links to TensorRT.
 #include <NvInferRuntime.h>
 
-#include <iterator>
+#include <deque>
 
 #include "tensorrt/fields.h"
 #include "tensorrt/log.h"
@@ -33,28 +33,25 @@ class Creator final : public nvinfer1::IPluginCreatorV3One {
   const Operator& op_;
 };
 
-template <size_t kIndex>
-Creator* CreatorOf() {
-  static Creator creator(kOperators[kIndex]);
-  return &creator;
-}
-
 }  // namespace
 }  // namespace l2norm::trt
 
 extern "C" {
 
 nvinfer1::IPluginCreatorInterface* const* getCreators(int32_t& count) {
-  using l2norm::trt::CreatorOf;
-  static nvinfer1::IPluginCreatorInterface* const creators[] = {CreatorOf<0>(), CreatorOf<1>(),
-                                                                CreatorOf<2>(), CreatorOf<3>()};
-  static_assert(std::size(creators) == std::size(l2norm::kOperators));
-  count = std::size(creators);
-  return creators;
+  const auto& operators = l2norm::Operators();
+  static std::deque<l2norm::trt::Creator> creators(operators.begin(), operators.end());
+  static const auto addresses = [] {
+    std::vector<nvinfer1::IPluginCreatorInterface*> all;
+    for (auto& creator : creators) all.push_back(&creator);
+    return all;
+  }();
+  count = static_cast<int32_t>(addresses.size());
+  return addresses.data();
 }
 
 void setLoggerFinder(nvinfer1::ILoggerFinder* finder) { l2norm::trt::SetLoggerFinder(finder); }
 
-// Of the headers. ILoggerFinder's layout differs between major versions, so a host must match it.
+// The version of the headers. A host must match it, because ILoggerFinder's layout changes with it.
 int32_t l2norm_trt_major_version() { return NV_TENSORRT_MAJOR; }
 }

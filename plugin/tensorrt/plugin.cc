@@ -1,12 +1,10 @@
 #include "tensorrt/plugin.h"
 
 #include <algorithm>
-#include <functional>
-#include <numeric>
-#include <stdexcept>
 #include <utility>
 
 #include "capi/l2norm_cuda.h"
+#include "cuda/launch.h"
 #include "tensorrt/fields.h"
 #include "tensorrt/log.h"
 
@@ -17,10 +15,6 @@ using namespace nvinfer1;
 
 constexpr int32_t kFailure = -1;
 
-void Check(const char* error) {
-  if (error != nullptr) throw std::runtime_error(error);
-}
-
 // 0 for a type that the kernels do not have.
 int32_t KernelType(DataType type) {
   if (type == DataType::kFLOAT) return L2NORM_FLOAT32;
@@ -28,12 +22,8 @@ int32_t KernelType(DataType type) {
   return type == DataType::kBF16 ? L2NORM_BFLOAT16 : 0;
 }
 
-const int64_t* End(const Dims& dims) {
-  return dims.d + std::clamp(dims.nbDims, 0, int32_t{Dims::MAX_DIMS});
-}
-
-int64_t Volume(const Dims& dims) {
-  return std::accumulate(dims.d, End(dims), int64_t{1}, std::multiplies<>());
+Shape ShapeOf(const Dims& dims) {
+  return {dims.d, dims.d + std::clamp(dims.nbDims, 0, int32_t{Dims::MAX_DIMS})};
 }
 
 class Plugin final : public IPluginV3,
@@ -62,7 +52,7 @@ class Plugin final : public IPluginV3,
   const char* getPluginNamespace() const noexcept override { return kDomain; }
 
   int32_t getNbOutputs() const noexcept override {
-    return static_cast<int32_t>(op_.output_count());
+    return static_cast<int32_t>(op_.outputs.size());
   }
 
   int32_t getOutputDataTypes(DataType* outputs, int32_t output_count, const DataType* inputs,
@@ -71,7 +61,7 @@ class Plugin final : public IPluginV3,
       CheckInputCount(input_count);
       if (KernelType(inputs[0]) == 0 ||
           std::count(inputs, inputs + input_count, inputs[0]) != input_count) {
-        Check("the inputs must all be float32, all float16 or all bfloat16");
+        ThrowIf("the inputs must all be float32, all float16 or all bfloat16");
       }
       std::fill_n(outputs, output_count, inputs[0]);
     });
@@ -83,7 +73,7 @@ class Plugin final : public IPluginV3,
                           IExprBuilder& /*builder*/) noexcept override {
     return Status([&] {
       CheckInputCount(input_count);
-      std::copy_n(inputs + x_index(), output_count, outputs);
+      for (int32_t i = 0; i < output_count; ++i) outputs[i] = inputs[op_.outputs.at(i).shaped_like];
     });
   }
 
@@ -95,7 +85,7 @@ class Plugin final : public IPluginV3,
            KernelType(tensor.type) != 0;
   }
 
-  // Refuses bad shapes at build time. A profile's largest shapes must fit together like any others.
+  // Checks the profile's largest shapes, so that bad ones are refused when the engine is built.
   int32_t configurePlugin(const DynamicPluginTensorDesc* inputs, int32_t input_count,
                           const DynamicPluginTensorDesc* /*outputs*/,
                           int32_t /*output_count*/) noexcept override {
@@ -110,7 +100,8 @@ class Plugin final : public IPluginV3,
                           int32_t /*output_count*/) const noexcept override {
     return Guarded<size_t>(op_.name, layer_.c_str(), 0, [&] {
       const l2norm_problem largest = DescribeLargest(inputs);
-      return l2norm_cuda_workspace_bound(&largest, op_.output_count() == 2 ? 1 : 0);
+      return l2norm_cuda_workspace_bound(&largest,
+                                         op_.outputs.back().data == &Operands::dscale ? 1 : 0);
     });
   }
 
@@ -124,15 +115,11 @@ class Plugin final : public IPluginV3,
                   const void* const* inputs, void* const* outputs, void* workspace,
                   cudaStream_t stream) noexcept override {
     return Status([&] {
-      const l2norm_problem problem =
-          Describe(tensors[0].type, [&](int i) { return tensors[i].dims; });
-      const void* scale = op_.is_scaled ? inputs[x_index() + 1] : nullptr;
-      if (op_.is_gradient) {
-        Check(l2norm_cuda_backward(&problem, inputs[0], inputs[1], scale, outputs[0],
-                                   op_.is_scaled ? outputs[1] : nullptr, workspace, stream));
-      } else {
-        Check(l2norm_cuda_forward(&problem, inputs[0], scale, outputs[0], workspace, stream));
-      }
+      Operands operands =
+          DescribeInputs(tensors[0].type, [&](size_t i) { return tensors[i].dims; });
+      for (size_t i = 0; i < op_.inputs.size(); ++i) operands.*op_.inputs[i].data = inputs[i];
+      for (size_t i = 0; i < op_.outputs.size(); ++i) operands.*op_.outputs[i].data = outputs[i];
+      ThrowIf(cuda::Enqueue(operands, workspace, stream));
     });
   }
 
@@ -151,26 +138,21 @@ class Plugin final : public IPluginV3,
     });
   }
 
-  int x_index() const { return op_.is_gradient ? 1 : 0; }
-
-  void CheckInputCount(int32_t count) const {
-    if (static_cast<size_t>(count) != op_.input_count()) Check("it has the wrong number of inputs");
+  void CheckInputCount(size_t count) const {
+    if (count != op_.inputs.size()) ThrowIf("it has the wrong number of inputs");
   }
 
-  // shape_of(i) is the shape of the i-th input.
-  template <class ShapeOf>
-  l2norm_problem Describe(DataType type, const ShapeOf& shape_of) const {
-    const Dims first = shape_of(0);
-    const Dims x = shape_of(x_index());
-    if (!std::equal(first.d, End(first), x.d, End(x))) Check("dY and X must have the same shape");
-    const int64_t scale = op_.is_scaled ? Volume(shape_of(x_index() + 1)) : kUnscaled;
-    l2norm_problem problem{};
-    Check(DescribeProblem(attributes_, KernelType(type), x.d, End(x) - x.d, scale, problem));
-    return problem;
+  template <class DimsOfInput>
+  Operands DescribeInputs(DataType type, const DimsOfInput& dims_of) const {
+    std::vector<Shape> shapes(op_.inputs.size());
+    for (size_t i = 0; i < shapes.size(); ++i) shapes[i] = ShapeOf(dims_of(i));
+    Operands operands{};
+    Describe(op_, attributes_, KernelType(type), shapes, operands);
+    return operands;
   }
 
   l2norm_problem DescribeLargest(const DynamicPluginTensorDesc* inputs) const {
-    return Describe(inputs[0].desc.type, [&](int i) { return inputs[i].max; });
+    return DescribeInputs(inputs[0].desc.type, [&](size_t i) { return inputs[i].max; }).problem;
   }
 
   const Operator& op_;

@@ -7,7 +7,6 @@
 #include <string>
 
 #include "core/operators.h"
-#include "core/problem.h"
 
 namespace l2norm::trt {
 

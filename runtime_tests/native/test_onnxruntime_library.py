@@ -76,7 +76,7 @@ def test_errors_name_the_node_and_the_cause(attributes, x, cause):
 
 
 def test_inputs_that_do_not_fit_each_other_are_refused():
-    with pytest.raises(Exception, match=r"'my/node': dY has shape \[3, 4\], but X .*\[2, 3, 4\]"):
+    with pytest.raises(Exception, match=r"'my/node': .*same shape.*dY \[3, 4\], X \[2, 3, 4\]"):
         session_of(bare_model(spec.GRADIENT)).run(None, {"dY": X[0], "X": X})
     for size in (0, 3):
         with pytest.raises(Exception, match=r"'my/node': the scale must hold"):

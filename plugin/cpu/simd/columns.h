@@ -68,7 +68,7 @@ class Columns {
           offset, count, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
             next_tile != 0 ? pass.template PrefetchInputs<kL2>(offset + row + next_tile)
                            : pass.template PrefetchInputs<kL1>(offset + row + near);
-            // For ownership: another thread may have prefetched past the edge of its own tile.
+            // Fetched for writing, since another thread's prefetch may have taken the line.
             if constexpr (!kStreams) Prefetch<kL1, true>(pass.out, offset + row + near);
             const Vector inverse = Lanes<Work>::Load(inverses + row, extent);
             const Vector projection =

@@ -18,8 +18,8 @@ struct WideMath {
   }
 };
 
-// Within these bounds no sum has lost anything that matters to underflow, and the factors and
-// their products with a row's elements are normal numbers of the working type.
+// Within these bounds, underflow has not harmed the sums, and neither the factors nor their
+// products with a row's elements overflow or underflow.
 template <class Work>
 struct SafeRange {
   static constexpr bool kFloat = sizeof(Work) == 4;

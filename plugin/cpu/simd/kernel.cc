@@ -2,7 +2,6 @@
 // write. The order of every sum follows from the shape alone, so threads do not change a bit.
 #include <memory>
 
-#include "core/problem.h"
 #include "cpu/careful_row.h"
 #include "cpu/simd/columns.h"
 #include "cpu/simd/rows.h"

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 
-#include "core/problem.h"
 #include "cpu/call.h"
 #include "cpu/simd/sums.h"
 

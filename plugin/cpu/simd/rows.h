@@ -22,7 +22,7 @@ class Rows {
         rows_(call.problem.outer),
         length_(call.problem.length),
         block_rows_(BlockRows(length_)),
-        // A prefetch of x, which is being read anyway, stands in for no prefetch.
+        // Where fetching the output would not help, x is fetched instead, which saves a branch.
         prefetched_(streams() || length_ > kBlockElements ? pass_.x : pass_.out),
         next_block_(length_ <= kCachedLength ? block_rows_ * length_ : 0) {}
 
@@ -122,7 +122,7 @@ class Rows {
     return rows < kWideLanes ? rows : rows - rows % kWideLanes;
   }
 
-  // Loop overhead rivals the work on short rows, so attention heads get unrolled copies.
+  // On short rows the loop costs as much as the work, so the usual head sizes are unrolled.
   template <class Visit>
   static HWY_INLINE void WithCommonLengths(int64_t length, const Visit& visit) {
     if constexpr (Io::kCount >= 8 && !Pass::kScaled) {

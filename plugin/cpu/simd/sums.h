@@ -8,11 +8,12 @@
 
 namespace l2norm::cpu::L2NORM_ISA {
 
-// Terms in a run. As two chains, eight terms see five roundings, which cost y at most 2.5 ULP;
-// rounding 1/d and the product add 1.5. Float64 also rounds in the formula, so it gets three.
+// Terms in a run. Eight terms, summed as two chains, are rounded five times. That costs y at most
+// 2.5 ULP, and rounding 1/d and the product adds 1.5. Float64 runs are shorter, because there the
+// formula's own roundings count too.
 template <class Work>
 inline constexpr int64_t kRunTerms = sizeof(Work) == 4 ? 8 : 4;
-// A 16-bit y hides thousands of float32 roundings. The gradient's bound does not.
+// For a 16-bit y, whose own rounding is thousands of times larger than the sum's.
 inline constexpr int64_t kCoarseRunTerms = 32;
 
 // What a row is reduced to: sum(x^2) and, for the gradient, sum(dy * x).
@@ -71,8 +72,8 @@ HWY_INLINE Wide SumEachVector(const Wide* rows) {
   }
 }
 
-// As SumEachVector, for chains of half a run. Float32 can afford one more rounding, and adding
-// neighbours before widening halves the conversions.
+// As SumEachVector, for vectors that each hold half a run. That leaves float32 one rounding to
+// spend, so pairs of lanes are added before they are widened, which halves the conversions.
 template <class ChainOf>
 HWY_INLINE Wide SumEachChain(const ChainOf& chain_of) {
   using Vector = decltype(chain_of(0));

@@ -11,7 +11,7 @@ include_directories(${plugin} ${plugin}/core)
 include_directories(SYSTEM ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 
 add_library(emulated SHARED device.cc ${plugin}/cuda/launch.cu ${plugin}/cuda/plan.cc
-                            ${plugin}/core/problem.cc)
+                            ${plugin}/core/operators.cc ${plugin}/core/problem.cc)
 set_source_files_properties(${plugin}/cuda/launch.cu PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "-include;${CMAKE_CURRENT_SOURCE_DIR}/device.h")
 

@@ -1,0 +1,107 @@
+#include "core/operators.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+namespace l2norm {
+namespace {
+
+constexpr Input kDy{"dY", &Operands::dy};
+constexpr Input kX{"X", &Operands::x};
+constexpr Input kScale{"S", &Operands::scale};
+
+std::string Listed(const Shape& values) {
+  std::string text;
+  for (const int64_t value : values) text += (text.empty() ? "" : ", ") + std::to_string(value);
+  return "[" + text + "]";
+}
+
+// The normalised axes, as the range [first, end).
+std::pair<size_t, size_t> AxisRange(Shape axes, size_t rank) {
+  if (rank == 0) ThrowIf("the input has rank 0, so it has no axis to normalise");
+  const auto count = static_cast<int64_t>(rank);
+  for (int64_t& axis : axes) {
+    if (axis < -count || axis >= count)
+      ThrowIf("an entry of axes is out of range for the input's rank");
+    if (axis < 0) axis += count;
+  }
+  std::sort(axes.begin(), axes.end());
+  if (std::adjacent_find(axes.begin(), axes.end()) != axes.end()) {
+    ThrowIf("axes names the same axis twice");
+  }
+  if (axes.back() - axes.front() + 1 != static_cast<int64_t>(axes.size())) {
+    ThrowIf("axes must be adjacent");
+  }
+  return {axes.front(), axes.back() + 1};
+}
+
+int64_t Product(const Shape& shape, size_t first, size_t end) {
+  int64_t product = 1;
+  for (size_t axis = first; axis < end; ++axis) ThrowIf(MultiplyInto(product, shape[axis]));
+  return product;
+}
+
+l2norm_problem DescribeProblem(const Operator& op, const Attributes& attributes, int32_t type,
+                               const std::vector<Shape>& shapes) {
+  const auto shape_of = [&](const Input& wanted) -> const Shape* {
+    for (size_t i = 0; i < shapes.size(); ++i) {
+      if (op.inputs[i].data == wanted.data) return &shapes[i];
+    }
+    return nullptr;
+  };
+  const Shape& x = *shape_of(kX);
+  const Shape* dy = shape_of(kDy);
+  if (dy != nullptr && *dy != x) ThrowIf("dY and X must have the same shape");
+  const auto [first, end] = AxisRange(attributes.axes, x.size());
+  const int64_t length = Product(x, first, end);
+  const Shape* scale = shape_of(kScale);
+  const int64_t scale_count = scale == nullptr ? 0 : Product(*scale, 0, scale->size());
+  if (scale != nullptr && scale_count == 0 && length != 0) ThrowIf(kBadScale);
+  const auto& [sum_epsilon, min_norm, norm_epsilon] = attributes.epsilons;
+  const l2norm_problem problem{
+      type,        Product(x, 0, first), length,   Product(x, end, x.size()),
+      scale_count, sum_epsilon,          min_norm, norm_epsilon};
+  ThrowIf(CheckProblem(problem));
+  return problem;
+}
+
+}  // namespace
+
+const std::vector<Operator>& Operators() {
+  constexpr auto kOut = &Operands::out;
+  constexpr auto kDscale = &Operands::dscale;
+  static const std::vector<Operator> operators{
+      {"L2Normalization", Computation::kForward, {kX}, {{kOut, 0}}},
+      {"L2NormalizationGrad", Computation::kGradient, {kDy, kX}, {{kOut, 1}}},
+      {"ScaledL2Normalization", Computation::kForward, {kX, kScale}, {{kOut, 0}}},
+      {"ScaledL2NormalizationGrad",
+       Computation::kGradient,
+       {kDy, kX, kScale},
+       {{kOut, 1}, {kDscale, 2}}},
+  };
+  return operators;
+}
+
+void CheckAttributes(const Attributes& attributes) {
+  if (attributes.axes.empty()) ThrowIf("axes must be a list of integers, and not empty");
+  ThrowIf(CheckEpsilons(attributes.epsilons));
+}
+
+void Describe(const Operator& op, const Attributes& attributes, int32_t type,
+              const std::vector<Shape>& shapes, Operands& operands) try {
+  operands.computation = op.computation;
+  operands.problem = DescribeProblem(op, attributes, type, shapes);
+} catch (const std::invalid_argument& error) {
+  std::string text = error.what() + (" (axes " + Listed(attributes.axes));
+  for (size_t i = 0; i < shapes.size(); ++i) {
+    text += std::string(", ") + op.inputs[i].name + " " + Listed(shapes[i]);
+  }
+  throw std::invalid_argument(text + ")");
+}
+
+void ThrowIf(const char* error) {
+  if (error != nullptr) throw std::invalid_argument(error);
+}
+
+}  // namespace l2norm
