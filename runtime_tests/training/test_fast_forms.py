@@ -65,7 +65,10 @@ def test_convolutions(positions, dtype, tmp_path):
         "strided": plain(6, (3, 2, 3)[:rank], (2, 3, 1)[:rank], 1),
         "grouped": plain(12, 2, dilation=2, groups=4),
         "depthwise": plain(16, 3, padding=1, groups=16),
-        "depthwise_with_all_options": plain(32, 3, 2, 3, 2, 16),
+        "depthwise_with_stride": plain(16, (3, 4, 1)[:rank], (2, 3, 2)[:rank], 1, groups=16),
+        "depthwise_with_all_options": plain(16, 3, 2, 3, 2, 16),
+        "depthwise_to_one_position": plain(16, positions, groups=16),
+        "two_filters_per_channel": plain(32, 3, groups=16),
         "transposed": transposed(6, 3, 2, 1, 1, groups=2),
         "transposed_winograd": transposed(16, 3),
     }
@@ -101,6 +104,10 @@ def test_pools_slices_and_activations_between_convolutions(tmp_path):
         "strided_slice": lambda x: x[..., 1::3],
     }
     check_branches(functions, (4, 7, 8), tmp_path)
+
+
+def test_a_large_filter_keeps_onnxs_convolution(tmp_path):
+    assert check_branches({"large": nn.Conv2d(2, 1, 7, padding=3)}, (2, 9, 9), tmp_path)["Conv"]
 
 
 def test_a_map_whose_size_varies_keeps_onnxs_convolution(tmp_path):

@@ -194,10 +194,8 @@ class Trainer:
 
     def _bind(self, name: str) -> None:
         is_written = name in self._updated
-        array = (
-            np.array(self._state.data[name], order="C") if is_written else self._state.data[name]
-        )
-        self._state.data[name] = array = np.asarray(array, order="C")
+        convert = np.array if is_written else np.asarray  # The first always copies.
+        self._state.data[name] = array = convert(self._state.data[name], order="C")
         memory = "cpu", 0, array.dtype.type, array.shape, array.ctypes.data
         self._binding.bind_input(name, *memory)
         if is_written:

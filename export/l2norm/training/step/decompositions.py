@@ -12,6 +12,7 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 
 from l2norm.training.step import batch_norm, masks
 from l2norm.training.step.faster import placeholders
+from l2norm.training.step.faster.convolutions import windows_are_affordable
 
 aten = torch.ops.aten
 Ints = Sequence[int]
@@ -60,7 +61,8 @@ def _input_gradient(
 def _weight_gradient(
     dy: Tensor, x: Tensor, weight: Tensor, stride: Ints, padding: Ints, dilation: Ints, groups: int
 ) -> Tensor:
-    if _has_fixed_positions(x, dy, weight):
+    shapes = x.shape, dy.shape, weight.shape
+    if _has_fixed_positions(x, dy, weight) and windows_are_affordable(*shapes, x.itemsize):
         taps = weight.shape[2:]
         return placeholders.weight_gradient(dy, x, taps, stride, padding, dilation, groups)
     # dy as a filter over x, with the batch as the channels that are summed.

@@ -5,6 +5,7 @@ loss, the gradients and the new buffers. Nothing is then written before the batc
 node that could refuse it, and before those nodes have read the old state.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
@@ -51,8 +52,14 @@ def order_writes_last(model: ir.Model) -> None:
     inputs = {step_format.NEXT + str(value.name): value for value in graph.inputs}
     results = _results(graph)
     early = _ancestors(results, set())
-    empties = (op.Slice(op.view(value, -1), [0], [0]) for value in results)
-    nothing = op.Concat(*(op.Cast(empty, to=ir.DataType.INT64) for empty in empties), axis=0)
+    empties = defaultdict(list)
+    for value in results:
+        is_flat = value.shape is not None and value.shape.rank() == 1
+        empties[value.dtype].append(
+            op.Slice(value if is_flat else op.Reshape(value, [-1]), [0], [0])
+        )
+    joined = (op.Concat(*of_one_type, axis=0) for of_one_type in empties.values())
+    nothing = op.Concat(*(op.Cast(empty, to=ir.DataType.INT64) for empty in joined), axis=0)
 
     def held(value: ir.Value | None, like: ir.Value) -> list[ir.Value | None]:
         assert like.shape is not None

@@ -50,7 +50,11 @@ class Builder:
         return self._made[key]
 
     def view(self, x: ir.Value, *shape: int) -> ir.Value:
-        return self.Reshape(x, shape)
+        """Looks through earlier views, since even a node that copies nothing takes time."""
+        while (source := x.producer()) and source.op_type == "Reshape" and source.inputs[0]:
+            x = source.inputs[0]
+        is_flat = shape == (-1,) and x.shape is not None and x.shape.rank() == 1
+        return x if is_flat else self.Reshape(x, shape)
 
     def product(self, a: ir.Value, b: ir.Value, turn_a: bool, turn_b: bool) -> ir.Value:
         """Of two stacks of matrices. ONNX Runtime folds these transposes into the product."""

@@ -5,10 +5,10 @@ Feature maps are [*positions, batch, channels] here, and weights keep PyTorch's 
 """
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
+from typing import Protocol
 
 import numpy as np
 import onnx_ir as ir
@@ -27,9 +27,18 @@ _FEWEST_CHANNELS = 16  # Below this, a product for each tap is too thin to be fa
 _CHANNELS_PER_POSITION = 32  # Above this, rearranging the weights costs more than it saves.
 _DEPTHWISE_TILES = {1: 8, 2: 4}  # by the number of axes
 _LARGEST_BAND_TABLE = 2**18
+_WINDOWS_PER_MAP = 16
 
 
-class Convolution(ABC):
+class Convolution(Protocol):
+    def forward(self, x: ir.Value, weight: ir.Value) -> ir.Value: ...
+
+    def input_gradient(self, dy: ir.Value, weight: ir.Value) -> ir.Value: ...
+
+    def weight_gradient(self, dy: ir.Value, x: ir.Value) -> ir.Value: ...
+
+
+class _Form:
     """Each function multiplies two of: windows of x, windows of y, and a form of the weight."""
 
     def __init__(
@@ -40,21 +49,29 @@ class Convolution(ABC):
         self._ins, self._outs = weight[1] * groups, weight[0]
         self._x, self._y = input_windows(op, axes, dtype), output_windows(op, axes, dtype)
 
-    @abstractmethod
-    def forward(self, x: ir.Value, weight: ir.Value) -> ir.Value: ...
-
-    @abstractmethod
-    def input_gradient(self, dy: ir.Value, weight: ir.Value) -> ir.Value: ...
-
-    @abstractmethod
-    def weight_gradient(self, dy: ir.Value, x: ir.Value) -> ir.Value: ...
+    def _is_mirrored(self) -> bool:
+        """Then x has the weight's output channels, and y its input channels."""
+        return self._axes[0].dilation < 0
 
 
-def _has_winograd_form(axis: Axis) -> bool:
-    return (axis.taps, axis.stride, axis.dilation) == (3, 1, 1) and axis.outputs >= 4
+class _Pointwise(_Form):
+    def forward(self, x: ir.Value, weight: ir.Value) -> ir.Value:
+        op = self._op
+        rows = op.view(self._x.gather(x), -1, self._ins)
+        return op.Gemm(rows, op.view(weight, self._outs, -1), transB=1)
+
+    def input_gradient(self, dy: ir.Value, weight: ir.Value) -> ir.Value:
+        op = self._op
+        rows = op.Gemm(op.view(dy, -1, self._outs), op.view(weight, self._outs, -1))
+        return self._x.scatter(rows)
+
+    def weight_gradient(self, dy: ir.Value, x: ir.Value) -> ir.Value:
+        op = self._op
+        rows = op.view(self._x.gather(x), -1, self._ins)
+        return op.view(op.Gemm(op.view(dy, -1, self._outs), rows, transA=1), *self._weight)
 
 
-class _ByTap(Convolution):
+class _ByTap(_Form):
     """One product over the channels for each tap, or for each of Winograd's sums of taps."""
 
     def _matrices(self) -> list[np.ndarray]:
@@ -63,49 +80,45 @@ class _ByTap(Convolution):
             _WINOGRAD if a.tile > 1 else (np.eye(a.taps), np.eye(a.taps), np.ones((1, a.taps)))
             for a in self._axes
         )
-        return [reduce(np.kron, kind).astype(self._dtype) for kind in zip(*per_axis, strict=True)]
+        ins, taps, outs = (reduce(np.kron, kind) for kind in zip(*per_axis, strict=True))
+        taps = taps[:, ::-1] if self._is_mirrored() else taps
+        return [matrix.astype(self._dtype) for matrix in (ins, taps, outs)]
 
     def _stack(self, x: ir.Value, *shape: int) -> ir.Value:
         return self._op.view(x, self._x.length, *shape)
 
-    def _inputs(self, x: ir.Value, again: bool = False) -> ir.Value:
-        mixed = self._op.mix(self._matrices()[0], self._x.gather(x, again=again))
-        return self._stack(mixed, -1, self._ins)
-
-    def _weights(self, weight: ir.Value) -> ir.Value:
-        if self._taps > 1:
-            weight = self._op.view(weight, -1, self._taps)
-            weight = self._op.Gemm(self._matrices()[1], weight, transB=1)
-        return self._stack(weight, self._outs, self._ins)
-
-    def _outputs(self, dy: ir.Value) -> ir.Value:
-        return self._stack(self._op.mix(self._matrices()[2].T, self._y.gather(dy)), -1, self._outs)
+    def _inputs(self, x: ir.Value) -> ir.Value:
+        mixed = self._op.mix(self._matrices()[0], self._x.gather(x))
+        return self._stack(mixed, -1, self._outs if self._is_mirrored() else self._ins)
 
     def forward(self, x: ir.Value, weight: ir.Value) -> ir.Value:
-        products = self._op.product(self._inputs(x), self._weights(weight), False, True)
-        return self._y.scatter(self._op.mix(self._matrices()[2], products))
-
-    def input_gradient(self, dy: ir.Value, weight: ir.Value) -> ir.Value:
-        products = self._op.product(self._outputs(dy), self._weights(weight), False, False)
-        return self._x.scatter(self._op.mix(self._matrices()[0].T, products))
+        op, (_, taps, outs) = self._op, self._matrices()
+        weights = op.Gemm(taps, op.view(weight, -1, self._taps), transB=1)
+        weights = self._stack(weights, self._outs, self._ins)
+        products = op.product(self._inputs(x), weights, False, not self._is_mirrored())
+        return self._y.scatter(op.mix(outs, products))
 
     def weight_gradient(self, dy: ir.Value, x: ir.Value) -> ir.Value:
-        products = self._op.product(self._outputs(dy), self._inputs(x, again=True), True, False)
-        if self._taps > 1:
-            products = self._op.Gemm(self._stack(products, -1), self._matrices()[1], transA=1)
-        return self._op.view(products, *self._weight)
+        assert self._is_mirrored()
+        op, (_, taps, outs) = self._op, self._matrices()
+        outputs = self._stack(op.mix(outs.T, self._y.gather(dy)), -1, self._ins)
+        products = op.product(self._inputs(x), outputs, True, False)
+        return op.view(op.Gemm(self._stack(products, -1), taps, transA=1), *self._weight)
 
 
-class _ByGroup(Convolution):
+class _ByGroup(_Form):
     """One product over channels and taps for each group.
 
     A depthwise filter is a single row, too thin to be fast. So it is spread into a band matrix
     that gives a whole tile of outputs.
     """
 
+    def _is_banded(self) -> bool:
+        return self._y.length > 1 or self._is_mirrored()
+
     def _band_table(self) -> np.ndarray:
         """[taps, tile · offsets]: where in the band each tap goes."""
-        per_axis = (axis.reach()[..., None] == axis.offsets() for axis in self._axes)
+        per_axis = (a.reach()[..., None] == a.offsets() * a.spacing for a in self._axes)
         return reduce(np.kron, per_axis).reshape(self._taps, -1).astype(self._dtype)
 
     def _columns(self, windows: ir.Value, length: int, channels: int) -> ir.Value:
@@ -119,7 +132,7 @@ class _ByGroup(Convolution):
         return self._columns(self._x.gather(x, again=again), self._x.length, self._ins)
 
     def _weights(self, weight: ir.Value) -> ir.Value:
-        if self._y.length > 1:
+        if self._is_banded():
             weight = self._op.MatMul(self._op.view(weight, -1, self._taps), self._band_table())
         return self._op.view(weight, self._groups, -1, self._weight[1] * self._x.length)
 
@@ -131,7 +144,7 @@ class _ByGroup(Convolution):
         return self._y.scatter(self._rows(products, self._outs))
 
     def input_gradient(self, dy: ir.Value, weight: ir.Value) -> ir.Value:
-        if self._groups == self._y.length == 1:  # The large weight is then read as it lies.
+        if self._groups == 1:  # The large weight is then read as it lies.
             op = self._op
             products = op.MatMul(op.view(dy, -1, self._outs), op.view(weight, self._outs, -1))
             return self._x.scatter(op.Transpose(op.view(products, -1, self._taps), perm=[1, 0]))
@@ -139,29 +152,66 @@ class _ByGroup(Convolution):
         return self._x.scatter(self._rows(products, self._ins))
 
     def weight_gradient(self, dy: ir.Value, x: ir.Value) -> ir.Value:
-        products = self._op.product(self._outputs(dy), self._inputs(x, again=True), False, True)
-        if self._y.length > 1:
+        # Dense windows take long to make, and those of a tile are the input gradient's too.
+        inputs = self._inputs(x, again=self._groups > 1 and not self._is_banded())
+        products = self._op.product(self._outputs(dy), inputs, False, True)
+        if self._is_banded():
             bands = self._op.view(products, self._outs, -1)
             products = self._op.Gemm(bands, self._band_table(), transB=1)
         return self._op.view(products, *self._weight)
 
 
+class _Mirrored:
+    """Both gradients from one set of windows over dy, which saves adding up overlapping ones."""
+
+    def __init__(self, ahead: _ByTap | _ByGroup, back: _ByTap | _ByGroup) -> None:
+        self._ahead, self._back = ahead, back
+
+    def forward(self, x: ir.Value, weight: ir.Value) -> ir.Value:
+        return self._ahead.forward(x, weight)
+
+    def input_gradient(self, dy: ir.Value, weight: ir.Value) -> ir.Value:
+        return self._back.forward(dy, weight)
+
+    def weight_gradient(self, dy: ir.Value, x: ir.Value) -> ir.Value:
+        return self._back.weight_gradient(x, dy)
+
+
+def windows_are_affordable(
+    x: Sequence[int], y: Sequence[int], weight: Sequence[int], itemsize: int
+) -> bool:
+    """A large filter's windows would dwarf its maps. ONNX Runtime's Conv lacks float64, though."""
+    windows = x[1] * math.prod(weight[2:]) * math.prod(y[2:])
+    if (weight[0], weight[1]) == (x[1], 1):  # Depthwise windows are shared by a tile.
+        windows //= 3
+    return itemsize > 4 or windows <= _WINDOWS_PER_MAP * (math.prod(x[1:]) + math.prod(y[1:]))
+
+
 def fastest_form(
     op: Builder, axes: Sequence[Axis], weight: Sequence[int], groups: int, dtype: np.dtype
 ) -> Convolution:
-    channels, taps = min(weight[:2]), math.prod(weight[2:])
+    rest, both_ways = (weight, groups, dtype), (axes, [axis.mirrored() for axis in axes])
     positions = math.prod(axis.outputs for axis in axes)
-    is_wide = _FEWEST_CHANNELS <= channels <= _CHANNELS_PER_POSITION * positions
-    if groups == 1 and (taps == 1 or (is_wide and all(axis.stride == 1 for axis in axes))):
-        axes = [replace(axis, tile=2) if _has_winograd_form(axis) else axis for axis in axes]
-        return _ByTap(op, axes, weight, groups, dtype)
-    if weight[1] == 1 and weight[0] < _FEWEST_CHANNELS * groups:
-        tiled = [replace(axis, tile=_even_tile(axis.outputs, len(axes))) for axis in axes]
-        if math.prod(a.taps * a.tile * len(a.offsets()) for a in tiled) <= _LARGEST_BAND_TABLE:
-            axes = tiled
-    return _ByGroup(op, axes, weight, groups, dtype)
+    is_wide = _FEWEST_CHANNELS <= min(weight[:2]) <= _CHANNELS_PER_POSITION * positions
+    if groups == 1 and math.prod(weight[2:]) == 1:
+        return _Pointwise(op, axes, *rest)
+    if groups == 1 and is_wide and all(axis.stride == 1 for axis in axes):
+        return _Mirrored(*(_ByTap(op, list(map(_for_winograd, way)), *rest) for way in both_ways))
+    if (weight[0], weight[1]) == (groups, 1):
+        tiled = [[_for_band(axis, len(axes)) for axis in way] for way in both_ways]
+        tables = (math.prod(a.taps * a.tile * len(a.offsets()) for a in way) for way in tiled)
+        if max(tables) <= _LARGEST_BAND_TABLE:
+            return _Mirrored(*(_ByGroup(op, way, *rest) for way in tiled))
+    return _ByGroup(op, axes, *rest)
 
 
-def _even_tile(outputs: int, rank: int) -> int:
-    """The smallest tile that needs no more windows than the largest one allowed."""
-    return math.ceil(outputs / math.ceil(outputs / _DEPTHWISE_TILES.get(rank, 2)))
+def _for_winograd(axis: Axis) -> Axis:
+    fits = axis.taps == 3 and abs(axis.dilation) == 1 and axis.outputs >= 4
+    return replace(axis, tile=2) if fits else axis
+
+
+def _for_band(axis: Axis, rank: int) -> Axis:
+    """With the smallest tile that needs no more windows than the largest one allowed."""
+    steps = math.ceil(axis.outputs / axis.spacing)
+    windows = math.ceil(steps / _DEPTHWISE_TILES.get(rank, 2))
+    return replace(axis, tile=math.ceil(steps / windows) * axis.spacing)

@@ -14,9 +14,14 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from l2norm.training.step.faster import placeholders, pooling
 from l2norm.training.step.faster.builder import Builder, numbers_in
-from l2norm.training.step.faster.convolutions import Convolution, fastest_form
+from l2norm.training.step.faster.convolutions import (
+    Convolution,
+    fastest_form,
+    windows_are_affordable,
+)
 from l2norm.training.step.faster.poles import values_with_poles
 from l2norm.training.step.faster.windows import Axis, Windows, input_windows
+from l2norm.training.step_format import LEARNING_RATES
 
 _ELEMENT_WISE = {
     *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Max", "Min", "Pow", "Sqrt", "Reciprocal", "Sign"),
@@ -25,7 +30,8 @@ _ELEMENT_WISE = {
     *("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "And", "Or", "Not"),
     "MaskedGradient",
 }
-_SHORT_RUN = 64  # ONNX Runtime broadcasts run by run, at a fixed cost for each.
+# ONNX Runtime broadcasts run by run, at a fixed cost for each.
+_SHORT_RUN, _LONG_RUN = 64, 256
 _LONGEST_SUM = 1024
 
 
@@ -48,7 +54,19 @@ def speed_up(model: ir.Model) -> None:
         new.type, new.shape = old.type, old.shape
         old.replace_all_uses_with(new, replace_graph_outputs=True)
     RemoveUnusedNodesPass()(model)
+    if ir.DataType.DOUBLE in {x.dtype for x in graph.inputs if x.name != LEARNING_RATES}:
+        _keep_transposes_apart(graph, rewriter.op)
     model.opset_imports.pop(placeholders.DOMAIN, None)
+
+
+def _keep_transposes_apart(graph: ir.Graph, op: Builder) -> None:
+    """ONNX Runtime 1.19 folds them into a product for which it has no float64 kernel."""
+    for node in [node for node in graph if node.op_type == "MatMul"]:
+        for index, x in enumerate(node.inputs):
+            if x and (source := x.producer()) and source.op_type == "Transpose":
+                node.replace_input_with(index, op.Reshape(x, op.Shape(x), allowzero=1))
+        graph.insert_before(node, op.nodes)
+        op.nodes.clear()
 
 
 def _dims(value: ir.Value | None) -> list[Any]:
@@ -126,11 +144,12 @@ class _Rewriter:
         has_pads = node.attributes.get_string("auto_pad", "NOTSET") in ("NOTSET", "VALID")
         if not (has_pads and _is_map(x) and _is_map(y) and _are_fixed(_dims(weight))):
             return None
-        if node.op_type == "Conv":
-            flat = self._form(node, x, y, weight).forward(self._twin(x), weight)
-        else:
-            flat = self._form(node, y, x, weight).input_gradient(self._twin(x), weight)
-        twin = self._as_map(node, flat)
+        ends = (x, y) if node.op_type == "Conv" else (y, x)
+        if not windows_are_affordable(*map(_dims, (*ends, weight)), _dtype(node).itemsize):
+            return None
+        form = self._form(node, *ends, weight)
+        apply = form.forward if node.op_type == "Conv" else form.input_gradient
+        twin = self._as_map(node, apply(self._twin(x), weight))
         if bias is not None and not _is_zero(bias):
             twin = self.op.Add(twin, self._widened(bias, twin, y))
         return self._from_twin(node, twin)
@@ -159,21 +178,28 @@ class _Rewriter:
     def _widened(self, operand: ir.Value, twin: ir.Value, original: ir.Value) -> ir.Value:
         """A value for each channel, repeated along the twin's last axes to make runs long."""
         _, channels, *sizes = _dims(original)
+        if channels >= _LONG_RUN:
+            return operand
         axes = 3 if channels < _SHORT_RUN and len(sizes) > 1 else 2
         return self.op.Expand(operand, self.op.Shape(twin, start=-axes))
 
+    def _operand(self, x: ir.Value, twin: ir.Value, y: ir.Value) -> ir.Value:
+        """x, to be broadcast against the twin of a map with y's shape."""
+        rank = len(_dims(y))
+        batch, _, *sizes = [1] * (rank - len(_dims(x))) + _dims(x)
+        if set(sizes) != {1} or set(_dims(y)[2:]) == {1}:
+            return self._twin(x, rank)
+        return self._widened(self.op.view(x, -1) if batch == 1 else self._twin(x, rank), twin, y)
+
     def _element_wise(self, node: ir.Node) -> ir.Value | None:
         y, inputs = node.outputs[0], list(node.inputs)
-        rank = len(_dims(y))
         full = [x for x in inputs if x in self._twins and _dims(x)[1:] == _dims(y)[1:]]
         if not full or any(x is not None and x.shape is None for x in inputs):
             self._match_ranks(node)
             return self._masked(node, *inputs) if node.op_type == "MaskedGradient" else None
         for index, x in enumerate(inputs):
             if x is not None and _dims(x):
-                inputs[index] = twin = self._twin(x, rank)
-                if set(_dims(x)[2 - rank :]) == {1} != set(_dims(y)[2:]):
-                    inputs[index] = self._widened(twin, self._twins[full[0]], y)
+                inputs[index] = self._operand(x, self._twins[full[0]], y)
         if node.op_type == "MaskedGradient":
             return self._from_twin(node, self._masked(node, *inputs))
         attributes = {name: attribute.value for name, attribute in node.attributes.items()}

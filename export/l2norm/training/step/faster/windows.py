@@ -25,9 +25,16 @@ class Axis:
     padding: int
     dilation: int
     tile: int = 1
+    spacing: int = 1  # The input counts as spread out by this factor, with zeros between.
+
+    def mirrored(self) -> "Axis":
+        """The movement over the output's gradient that gives the input's."""
+        return Axis(
+            self.outputs, self.size, self.taps, 1, -self.padding, -self.dilation, 1, self.stride
+        )
 
     def reach(self) -> np.ndarray:
-        """[taps, tile]: the position that each tap reads for each output of the first window."""
+        """[taps, tile]: the spread position that each tap reads for the first window's outputs."""
         taps, outputs = np.ogrid[: self.taps, : self.tile]
         return taps * self.dilation + outputs * self.stride - self.padding
 
@@ -35,7 +42,8 @@ class Axis:
         return np.arange(0, self.outputs, self.tile)
 
     def offsets(self) -> np.ndarray:
-        return np.unique(self.reach())
+        reach = self.reach()
+        return np.unique(reach[reach % self.spacing == 0]) // self.spacing
 
 
 class Windows:
@@ -101,7 +109,7 @@ def _steps(shape: Sequence[int]) -> list[int]:
 
 
 def input_windows(op: Builder, axes: Sequence[Axis], dtype: np.dtype) -> Windows:
-    tables = [axis.offsets()[:, None] + axis.starts() * axis.stride for axis in axes]
+    tables = [a.offsets()[:, None] + a.starts() * a.stride // a.spacing for a in axes]
     return Windows(op, tables, [axis.size for axis in axes], dtype)
 
 
