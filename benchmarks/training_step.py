@@ -1,123 +1,105 @@
-"""Times an ArcFace head's training step with our nodes and with the stock chain, with peak memory.
+"""Times exported training steps against eager PyTorch with AdamW(fused=True), with peak memory.
 
-Run it on Linux from the repository's root, with the train extra:
-python -m benchmarks.training_step [threads]
+Run it on Linux from the repository's root: python -m benchmarks.training_step --help
 """
 
-import multiprocessing
+import argparse
 import re
-import sys
+import statistics
 import tempfile
-import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnxruntime
 import torch
-from onnxruntime.training import api, artifacts
 
-import l2norm
-from examples.arcface import CosineHead, arcface_loss
+from benchmarks.memory import peak_megabytes
+from benchmarks.training_models import HELD_OUT, TUNED, Task
 from l2norm.bench import machine
 from l2norm.bench.timing import time_interleaved
 from l2norm.cli.output import print_table
-from l2norm.training.artifacts import upstream
+from l2norm.training import Trainer, export_step
 
-# Batch, embedding size, classes.
-SIZES = [(8, 384, 1000), (16, 512, 10_000), (64, 512, 10_000)]
-VARIANTS = ("l2norm", "stock")
-Size = tuple[int, int, int]
+TASKS = TUNED | HELD_OUT
 
 
-class Loss(CosineHead):
-    def forward(self, embeddings: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
-        return arcface_loss(super().forward(embeddings), labels)
+def build(name: str) -> tuple[Task, torch.optim.Optimizer]:
+    torch.manual_seed(0)
+    task = TASKS[name]()
+    return task, torch.optim.AdamW(task.model.parameters(), lr=1e-4, fused=True)
 
 
-def example(size: Size) -> tuple[np.ndarray, np.ndarray]:
-    random, (batch, length, classes) = np.random.default_rng(0), size
-    return random.standard_normal((batch, length), np.float32), random.integers(classes, size=batch)
+def export(name: str, root: Path) -> Path:
+    folder = root / re.sub(r"\W+", "_", name)
+    if not (folder / "batch.npz").exists():
+        (model, x, labels, loss), optimizer = build(name)
+        export_step(model, x, folder, loss=loss, optimizer=optimizer, targets=labels)
+        np.savez(folder / "batch.npz", x.numpy(), labels.numpy())
+    return folder
 
 
-def generate(size: Size, folder: Path) -> None:
-    model, inputs = Loss(*size[1:]), tuple(map(torch.from_numpy, example(size)))
-    options = {"requires_grad": ["centres"], "optimizer": artifacts.OptimType.AdamW}
-    l2norm.export(model, inputs, folder / "model.onnx", trainable=True)
-    l2norm.training.generate_artifacts(
-        folder / "model.onnx", artifact_directory=folder, prefix="l2norm_", **options
-    )
-    torch.onnx.export(
-        model,
-        inputs,
-        folder / "model.onnx",
-        dynamo=False,
-        opset_version=17,
-        do_constant_folding=False,
-    )
-    stock = onnx.load(folder / "model.onnx")
-    # The gradient needs this optional output.
-    next(n for n in stock.graph.node if n.op_type == "SoftmaxCrossEntropyLoss").output.append(
-        "logs"
-    )
-    with upstream.contained(folder):
-        artifacts.generate_artifacts(stock, ["centres"], artifact_directory=folder, prefix="stock_")
-
-
-def open_step(size: Size, folder: Path, variant: str, threads: int) -> Callable[[], np.ndarray]:
+def open_ours(folder: Path, threads: int) -> Callable[[], float]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    state = api.CheckpointState.load_checkpoint(folder / f"{variant}_checkpoint")
-    path = folder / f"{variant}_training_model.onnx"
-    module = api.Module(path, state, session_options=l2norm.ort.register(options))
-    optimizer, batch = api.Optimizer(folder / "l2norm_optimizer_model.onnx", module), example(size)
+    with np.load(folder / "batch.npz") as batch:
+        return partial(Trainer(folder, sess_options=options).step, *batch.values())
 
-    def step() -> np.ndarray:
-        loss = module(*batch)
+
+def open_pytorchs(name: str, threads: int) -> Callable[[], float]:
+    torch.set_num_threads(threads)
+    (model, x, labels, loss_of), optimizer = build(name)
+
+    def step() -> float:
+        optimizer.zero_grad()
+        (loss := loss_of(model(x), labels)).backward()  # type: ignore[no-untyped-call]
         optimizer.step()
-        module.lazy_reset_grad()
-        return loss
+        return loss.item()
 
     return step
 
 
-def memory_megabytes(field: str) -> float:
-    status = Path("/proc/self/status").read_text()
-    return int(re.findall(rf"{field}:\s*(\d+) kB", status)[0]) * 1024 / 1e6
+def milliseconds(name: str, folder: Path, threads: int) -> list[float]:
+    steps = {"ours": open_ours(folder, threads), "PyTorch": open_pytorchs(name, threads)}
+    ours, theirs = ([step() for _ in range(2)] for step in steps.values())
+    # The two draw different dropout masks.
+    np.testing.assert_allclose(ours, theirs, rtol=0.1 if "dropout" in name else 1e-3)
+    return [1e3 * timing.median for timing in time_interleaved(steps, seconds=2).values()]
 
 
-def peak_megabytes(size: Size, folder: Path, variant: str, threads: int) -> float:
-    """What loading and a few steps add to a process's resident memory, at their highest."""
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = memory_megabytes("VmRSS")
-    step = open_step(size, folder, variant, threads)
-    for _ in range(3):
-        step()
-    return memory_megabytes("VmHWM") - before
+def print_times(folders: dict[str, Path], threads: int) -> None:
+    times = {name: milliseconds(name, folder, threads) for name, folder in folders.items()}
+    rows = [[name, f"{a:.1f}", f"{b:.1f}", f"{b / a:.2f}"] for name, (a, b) in times.items()]
+    for label, names in ("tuned", TUNED), ("held out", HELD_OUT):
+        if ratios := [b / a for name, (a, b) in times.items() if name in names]:
+            rows.append([f"Mean, {label}", "", "", f"{statistics.geometric_mean(ratios):.2f}"])
+    title = f"{machine.summary(machine.describe())}; {threads} thread(s)"
+    print_table(title, ["model", "ours, ms", "PyTorch, ms", "speed-up"], rows)
 
 
-def measure(size: Size, threads: int) -> list[str]:
-    with tempfile.TemporaryDirectory() as name:
-        generate(size, folder := Path(name))
-        cases = [(size, folder, variant, threads) for variant in VARIANTS]
-        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-            peaks = pool.starmap(peak_megabytes, cases, chunksize=1)
-        steps = {case[2]: open_step(*case) for case in cases}
-    losses = [[step() for _ in range(5)] for step in steps.values()]
-    np.testing.assert_allclose(losses[0], losses[1], rtol=1e-4)
-    ours, stock = (1e3 * timing.median for timing in time_interleaved(steps).values())
-    times = [f"{ours:.2f} ms", f"{stock:.2f} ms", f"{stock / ours:.2f}x"]
-    return [" x ".join(map(str, size)), *times, *(f"{peak:.0f} MB" for peak in peaks)]
+def print_peaks(folders: dict[str, Path]) -> None:
+    rows = []
+    for name, folder in folders.items():
+        peaks = peak_megabytes(open_ours, folder, 1), peak_megabytes(open_pytorchs, name, 1)
+        rows.append([name, *(f"{peak:.0f}" for peak in peaks)])
+    print_table("Peak memory on one thread", ["model", "ours, MB", "PyTorch, MB"], rows)
 
 
 def main() -> None:
-    onnxruntime.set_default_logger_severity(3)
-    warnings.simplefilter("ignore")
-    threads = int(sys.argv[1]) if sys.argv[1:] else 1
-    rows = [measure(size, threads) for size in SIZES]
-    columns = ["batch x size x classes", *VARIANTS, "speed-up", *(f"peak, {v}" for v in VARIANTS)]
-    print_table(f"{machine.summary(machine.describe())}; {threads} thread(s)", columns, rows)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="a pattern that the models' names must hold")
+    parser.add_argument("--threads", type=int, nargs="*", default=[1, 2])
+    parser.add_argument("--memory", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--exports", type=Path, help="a folder that keeps them for later runs")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        root = arguments.exports or Path(scratch)
+        folders = {name: export(name, root) for name in TASKS if re.search(arguments.only, name)}
+        for threads in arguments.threads:
+            print_times(folders, threads)
+        if arguments.memory:
+            print_peaks(folders)
 
 
 if __name__ == "__main__":
