@@ -9,6 +9,7 @@ import onnxruntime
 
 import l2norm
 from l2norm import spec
+from runtime_tests.verify.pairs import failures, verified
 
 CONSTANTS = {
     "eps": "float eps = {0.25}",
@@ -90,6 +91,7 @@ def fuse_checked(model, feeds=None, rtol=2e-5):
     expected = run(model, feeds)
     for actual in (run(fused, feeds), run(fused, feeds, kernel=True), run(unfused, feeds)):
         assert_same(actual, expected, rtol)
+    assert not failures(verified(fused, model, feeds))
     return fused, report
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx.inliner
 import onnx.parser
 import pytest
 from onnx import numpy_helper
@@ -216,6 +217,7 @@ def test_two_nodes_that_meet_under_other_names():
 @pytest.mark.parametrize(
     ("tail", "y"),
     [
+        ("y = ai.onnx.ml.ZipMap<classlabels_int64s = [4, 5]>(u)", "seq(map(int64, float)) y"),
         ("y = SplitToSequence(u)", "seq(float[1, 2]) y"),
     ],
 )
@@ -224,6 +226,23 @@ def test_map_and_sequence_outputs(tail, y):
     assert_proven(verified(fused(model), model))
     other = parse(chain("x", "v") + "u = Neg(v)" + tail, x="T[n, 2] x", y=y)
     assert verified(fused(model), other).verdict == "differs"
+
+
+@pytest.mark.parametrize("opset", [9, 17])
+def test_a_scikit_learn_pipeline(opset, monkeypatch):
+    body = """u = ai.onnx.ml.Normalizer<norm = "L2">(x)
+        y = ai.onnx.ml.ZipMap<classlabels_int64s = [4, 5]>(u)"""
+    model = parse(body, x="T[n, 2] x", y="seq(map(int64, float)) y")
+    model.opset_import[0].version = opset
+    result = verified(fused(model), model, {"x": np.array([[3, 4], [1e30, 1e30]], np.float32)})
+    assert_proven(result)
+    plant(monkeypatch, axes=(0,))
+    assert_node_differs(verified(fused(model), model))
+
+
+def test_a_fallback_that_another_tool_inlined():
+    inlined = onnx.inliner.inline_local_functions(fused(layers()))
+    assert_proven(verified(fused(inlined), inlined))
 
 
 def layers(dtype="float"):

@@ -25,6 +25,7 @@ _KEEP_NORM = {*_COPIES, "Abs", "Flatten", "Neg", "Reshape", "Squeeze", "Transpos
 _LINE, _DIVISOR = 8, 96
 _ATTEMPTS = 64
 _SAME_TENSOR = 1e-3
+_SAME_SCALE = 1e-5  # Both parts then get one of the two, so this much of a fault would be hidden.
 
 _Ends = list[tuple[ir.Value, ir.Value]]
 
@@ -115,7 +116,8 @@ def _reduced_into(divisor: ir.Value) -> set[ir.Value]:
         if node is None or reads_only_shape(node) or node.op_type in ("Conv", "Gemm"):
             continue
         reduces = is_reduced or node.op_type.startswith(("Reduce", "Einsum", "MatMul"))
-        found += [step for v in node.inputs if v and (step := (v, reduces)) not in found]
+        operands = node.inputs[:1] if node.op_type in _KEEP_NORM else node.inputs
+        found += [step for v in operands if v and (step := (v, reduces)) not in found]
     return {value for value, is_reduced in found if is_reduced}
 
 
@@ -124,13 +126,11 @@ def pairings(
 ) -> Iterator[tuple[Quotient, Pair]]:
     """The ways in which the node may stand for a candidate. If names tell, only by those."""
 
-    def is_same(value: ir.Value, other: ir.Value) -> bool:
+    def is_same(value: ir.Value, other: ir.Value, limit: float = _SAME_TENSOR) -> bool:
         a, b = ours.arrays.get(value), theirs.arrays.get(other)
         if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.shape == b.shape):
             return False
-        return all(
-            relative_error(a.flat[:count], b.flat[:count]) <= _SAME_TENSOR for count in (16, None)
-        )
+        return all(relative_error(a.flat[:count], b.flat[:count]) <= limit for count in (16, None))
 
     def is_namesake(value: ir.Value, other: ir.Value) -> bool:
         shapes = np.shape(ours.arrays[value]), np.shape(theirs.arrays.get(other, []))
@@ -139,7 +139,7 @@ def pairings(
     def pair(part: Part, other: Part) -> Pair:
         variable = [value for value in other.inputs[1:] if not is_constant(value)]
         shared = {
-            value: next((twin for twin in variable if is_same(value, twin)), None)
+            value: next((twin for twin in variable if is_same(value, twin, _SAME_SCALE)), None)
             for value in part.inputs[1:]
             if not is_constant(value)
         }
