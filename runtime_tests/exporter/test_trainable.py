@@ -186,7 +186,7 @@ class Acting(nn.Linear):
     def __init__(self, action=lambda self, y: None):
         super().__init__(8, 8)
         self.register_buffer("average", torch.zeros(8))
-        self.action = action
+        self.action, self.calls = action, 0
 
     def forward(self, x):
         self.action(self, y := super().forward(x))
@@ -208,6 +208,15 @@ def _padded_in_two_ways():
     model = _embedded(nn.Embedding(2, 4, padding_idx=0), nn.Embedding(2, 4))
     model.tables[1].weight = model.tables[0].weight
     return model
+
+
+def _only_at_first(model, y):
+    y += model.calls
+    model.calls = 1
+
+
+def _offset_by_the_first_batch(model, y):
+    y -= vars(model).setdefault("offset", y.mean().item())
 
 
 def _nothing(*_):
@@ -232,6 +241,12 @@ UNKEPT = {
     "change of 'bias'": lambda: Acting(lambda m, _: setattr(m.bias, "data", m.bias.data / 2)),
     "buffer 'average'": lambda: Acting(lambda m, _: m.average.add_(1)),
     "'average' in each": lambda: Acting(lambda m, _: setattr(m, "average", m.average + 1)),
+    "'model.calls' in each": lambda: Acting(lambda m, _: setattr(m, "calls", m.calls + 1)),
+    "second call": lambda: Acting(_only_at_first),
+    "'model.offset' that makes": lambda: Acting(_offset_by_the_first_batch),
+    "'weight' and 'tied' share": lambda: _after(
+        lambda m: setattr(m, "tied", nn.Parameter(m.weight.t()))
+    ),
     "num_batches_tracked": lambda: nn.BatchNorm1d(3, momentum=None),
     "running_mean": lambda: nn.InstanceNorm1d(3, track_running_stats=True),
 }
@@ -250,10 +265,19 @@ def test_what_the_graph_cannot_hold_is_refused_and_the_model_is_unchanged(cause,
 def test_forward_hooks_a_cache_and_our_own_function_are_kept(path, dynamo):
     model = nn.Sequential(Acting(), l2norm.torch.L2Normalization())
     model[0].register_forward_hook(lambda _, inputs, output: output + 1)
+    model[1].register_forward_hook(lambda layer, _, output: setattr(layer, "kept", output))
     model[0].register_forward_pre_hook(lambda _, inputs: inputs[0] * 2)
     model[0].action = lambda layer, _: setattr(layer, "average", torch.arange(8.0))
     l2norm.export(model, (X,), path, trainable=True, dynamo=dynamo)
     assert_matches(path, model, X)
+
+
+def test_dropout_is_no_change_and_a_tied_program_is_accepted(path):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Linear(8, 8), nn.BatchNorm1d(3))
+    model[2].weight = model[0].weight
+    for source, args in (model, (X,)), (torch.export.export(model, (X,)), ()):
+        l2norm.export(source, args, path, trainable=True)
+        assert {"BatchNormalization", "Dropout"} <= {node.op_type for node in nodes(path)}
 
 
 def test_padding_is_noted_in_an_exported_program(path):

@@ -1,7 +1,7 @@
 """Keep a model and PyTorch as they were while the model runs."""
 
 from collections.abc import Iterator, MutableMapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +21,12 @@ def restored(mapping: MutableMapping[str, Any]) -> Iterator[None]:
         mapping.update(before)
 
 
+def same_random_numbers() -> AbstractContextManager[None]:
+    """Afterwards, PyTorch draws again the numbers that were drawn inside."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    return torch.random.fork_rng(gpus, device_type="cuda")
+
+
 @contextmanager
 def preserved(model: object) -> Iterator[None]:
     """Lend the model copies of its buffers, and restore its attributes and the random generators.
@@ -28,8 +34,7 @@ def preserved(model: object) -> Iterator[None]:
     A forward pass may fill a cache, and the TorchScript exporter leaves every module in the root's
     mode. Parameters are too large to copy.
     """
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with torch.random.fork_rng(gpus, device_type="cuda"), ExitStack() as undo:
+    with same_random_numbers(), ExitStack() as undo:
         copies: dict[int, torch.Tensor] = {}
         for module in list(model.modules()) if isinstance(model, torch.nn.Module) else ():
             undo.callback(setattr, module, "training", module.training)

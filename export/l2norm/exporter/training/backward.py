@@ -7,7 +7,8 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
-from l2norm.exporter.training.watching import Watcher, autograd_nodes, cannot_keep, place
+from l2norm.exporter.places import here
+from l2norm.exporter.training.watching import Watcher, autograd_nodes, cannot_keep
 
 _REASON = (
     "ONNX Runtime derives the backward pass from the forward graph, and would leave it out. "
@@ -18,7 +19,7 @@ _REASON = (
 class HookWatcher(Watcher):
     def see(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
         if name in ("register_hook", "register_post_accumulate_grad_hook"):
-            raise cannot_keep(f"the gradient hook {place()}", _REASON)
+            raise cannot_keep(f"the gradient hook{here()}", _REASON)
 
 
 def refuse_custom_backward(model: torch.nn.Module, outputs: list[torch.Tensor]) -> None:

@@ -8,7 +8,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from l2norm.errors import L2NormError
-from l2norm.exporter.training.watching import autograd_nodes, cannot_keep, float_tensors, place
+from l2norm.exporter.places import here
+from l2norm.exporter.training.watching import autograd_nodes, cannot_keep, float_tensors
 
 _DETACHES = {"detach", "detach_", "detach.default", "detach_.default", "detach_copy.default"}
 _SCRIPTED_DETACHES = ("aten::detach", "prim::data", "aten::set_grad_enabled")
@@ -16,12 +17,12 @@ _SCRIPTED_DETACHES = ("aten::detach", "prim::data", "aten::set_grad_enabled")
 
 def refuse_scripted(graph: Any) -> None:
     if any(graph.findAllNodes(kind) for kind in _SCRIPTED_DETACHES):
-        raise _refusal("in the scripted model")
+        raise _refusal(" in the scripted model")
 
 
 def _refusal(where: str) -> L2NormError:
     return cannot_keep(
-        f"the detach (or .data, or no_grad) {where}",
+        f"the detach (or .data, or no_grad){where}",
         "ONNX has no way to stop a gradient, so training would compute another one than PyTorch. "
         "Remove it; to freeze parameters, set their requires_grad to False",
     )
@@ -54,7 +55,7 @@ class CutWatcher(TorchFunctionMode):
             operands = []
         cuts = {key: at for operand in operands for key, at in self.cuts.get(operand, {}).items()}
         if _stops_gradient(func, name, args):
-            cuts.update({_origin(tensor): place() for tensor in operands if tensor.requires_grad})
+            cuts.update({_origin(tensor): here() for tensor in operands if tensor.requires_grad})
         result = func(*args, **(kwargs or {}))
         for tensor in float_tensors(args[0] if name == "__setitem__" else result) if cuts else ():
             self.cuts[tensor] = cuts

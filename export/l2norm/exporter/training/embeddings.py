@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from l2norm.exporter.training.watching import Watcher, cannot_keep, place
+from l2norm.exporter.places import here
+from l2norm.exporter.training.watching import Watcher, cannot_keep
 
 _OTHER_LOOKUPS = {"__getitem__", "index", "index_select", "select"}
 _NO_SUCH_OPTION = "ONNX's lookup has no such option"
@@ -36,17 +37,17 @@ class LookupWatcher(Watcher):
 
     def _see_lookup(self, table: torch.Tensor, options: dict[str, Any], is_bag: bool) -> None:
         if options.get("max_norm") is not None:
-            raise cannot_keep(f"the embedding's max_norm {place()}", _NO_SUCH_OPTION)
+            raise cannot_keep(f"the embedding's max_norm{here()}", _NO_SUCH_OPTION)
         if not table.requires_grad:
             return
         if options.get("scale_grad_by_freq"):
-            raise cannot_keep(f"the embedding's scale_grad_by_freq {place()}", _NO_SUCH_OPTION)
+            raise cannot_keep(f"the embedding's scale_grad_by_freq{here()}", _NO_SUCH_OPTION)
         row = options.get("padding_idx")
         if table in self._names and not is_bag:
             self._rows[self._names[table]].add(None if row is None else row % len(table))
         elif row is not None:
             raise cannot_keep(
-                f"the padding_idx {place()}",
+                f"the padding_idx{here()}",
                 "it is kept only for a plain embedding whose table is a parameter",
             )
 

@@ -1,8 +1,6 @@
 """What the watchers of a trial run have in common."""
 
-import traceback
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -44,12 +42,3 @@ def autograd_nodes(starts: Iterable[Any]) -> set[Any]:
             seen.add(node)
             pending.extend(following for following, _ in node.next_functions)
     return seen
-
-
-def place() -> str:
-    """The innermost line of the user's code."""
-    libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
-    for frame, line in traceback.walk_stack(None):
-        if not frame.f_code.co_filename.startswith(libraries):
-            return f"at {frame.f_code.co_filename}:{line}"
-    return "in the model"

@@ -10,8 +10,8 @@ from torch import Tensor, fx
 
 from l2norm import ort
 from l2norm.errors import L2NormError
+from l2norm.exporter import places
 from l2norm.training import step_format
-from l2norm.training.step import places
 from l2norm.training.step.objective import Objective
 from l2norm.training.step.signature import Tensors
 

@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 
 from l2norm.errors import L2NormError
 from l2norm.exporter.optimise import optimise
+from l2norm.exporter.shared_memory import refuse_shared_memory
 from l2norm.graph import Report, Site, fuse_model, our_nodes, save_model
 from l2norm.staging import staged
 from l2norm.training import step_format
@@ -78,7 +79,7 @@ def export_step(
             for name, weight in weights.items()
             if name in update.members or step_format.NEXT + name in outputs
         }
-        refusals.refuse_shared_memory(weights, changing)
+        refuse_shared_memory(weights, changing)
         refusals.refuse_baked_weights(graph, changing)
         reference: comparison.Reference = eager
         if left_to_chance := comparison.draws_random_numbers(graph):

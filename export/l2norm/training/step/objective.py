@@ -8,7 +8,7 @@ from torch.func import functional_call
 from torch.utils._pytree import tree_leaves
 
 from l2norm.errors import L2NormError
-from l2norm.training.step.python_state import Snapshot
+from l2norm.exporter.python_state import Snapshot
 from l2norm.training.step.signature import Tensors
 
 

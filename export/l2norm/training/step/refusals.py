@@ -1,11 +1,7 @@
 """What PyTorch would do in a training loop and a graph cannot. It is refused, never frozen."""
 
 import gc
-import itertools
-from collections import defaultdict
-from collections.abc import Collection
 
-import numpy as np
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -56,20 +52,6 @@ def notes_on_schedulers(optimizer: torch.optim.Optimizer) -> list[str]:
         f"The {scheduler} is not exported. The learning rates stay at "
         f"{', '.join(f'{rate:g}' for rate in rates)} until you set Trainer.learning_rates."
     ]
-
-
-def refuse_shared_memory(weights: Tensors, changing: Collection[str]) -> None:
-    """In a graph each weight has memory of its own. One tensor under two names is one weight."""
-    neighbours = defaultdict(list)
-    for name, weight in weights.items():
-        neighbours[weight.untyped_storage().data_ptr()].append((name, weight.detach().numpy()))
-    for group in neighbours.values():
-        for (name, array), (other, second) in itertools.combinations(group, 2):
-            if (name in changing or other in changing) and np.shares_memory(array, second):
-                raise L2NormError(
-                    f"{name!r} and {other!r} share their memory, and a step would update them "
-                    "apart: keep one of them, and take its view in forward"
-                )
 
 
 def refuse_baked_weights(graph: torch.fx.GraphModule, changing: Tensors) -> None:

@@ -16,7 +16,8 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, is_concr
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from l2norm.training.step import lowering, mutations, places, sizes
+from l2norm.exporter import places
+from l2norm.training.step import lowering, mutations, sizes
 from l2norm.training.step.lowering import Table
 
 Tensors = dict[str, Tensor]

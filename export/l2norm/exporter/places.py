@@ -16,7 +16,9 @@ from l2norm.errors import L2NormError
 _OURS = str(Path(l2norm.__file__).parent) + os.sep
 _PYTORCHS = str(Path(torch.__file__).parent) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
-_CALLER_OF_MODELS = str(Path(__file__).with_name("objective.py"))
+_CALLERS_OF_MODELS = {
+    str(Path(_OURS, file)) for file in ("exporter/training/trial.py", "training/step/objective.py")
+}
 
 
 def is_installed(file: str) -> bool:
@@ -34,7 +36,7 @@ def _innermost(frames: Iterable[tuple[FrameType, int]]) -> str:
     places = []
     for frame, line in frames:
         file = frame.f_code.co_filename
-        if file == _CALLER_OF_MODELS:
+        if file in _CALLERS_OF_MODELS:
             break
         if is_model_code(file) and not (places and is_installed(file)):
             places.append(f"{file}:{line}")
@@ -46,7 +48,7 @@ def _innermost(frames: Iterable[tuple[FrameType, int]]) -> str:
 def here() -> str:
     """The model's line that is running now, as " at file:line", or else nothing."""
     frames = list(traceback.walk_stack(None))
-    is_in_model = any(frame.f_code.co_filename == _CALLER_OF_MODELS for frame, _ in frames)
+    is_in_model = any(frame.f_code.co_filename in _CALLERS_OF_MODELS for frame, _ in frames)
     return _innermost(frames) if is_in_model else ""
 
 

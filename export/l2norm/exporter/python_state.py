@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from l2norm.training.step.places import is_installed
+from l2norm.exporter.places import is_installed
 
 Members = Iterator[tuple[str, Any]]
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic)
