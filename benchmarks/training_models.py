@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -35,12 +35,12 @@ class Gate(nn.Sequential):
 
 
 class Encoder(nn.Module):
-    def __init__(self, words: int, length: int, width: int, depth: int, **options: object) -> None:
+    def __init__(self, words: int, length: int, width: int, depth: int, **options: Any) -> None:
         super().__init__()
         self.words = nn.Embedding(words, width)
         self.positions = nn.Parameter(torch.randn(length, width))
         layer = partial(nn.TransformerEncoderLayer, width, width // 32, 4 * width, batch_first=True)
-        self.layers = nn.Sequential(*(layer(**options) for _ in range(depth)))  # type: ignore[arg-type]
+        self.layers = nn.Sequential(*(layer(**options) for _ in range(depth)))
         self.head = CosineHead(width, CLASSES)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -125,7 +125,7 @@ def audio(batch: int, length: int) -> Task:
     return _classifier(layers, 128, batch, 40, length)
 
 
-def transformer(batch: int, words: int, length: int, *sizes: int, **options: object) -> Task:
+def transformer(batch: int, words: int, length: int, *sizes: int, **options: Any) -> Task:
     tokens, labels = torch.randint(words, (batch, length)), torch.randint(CLASSES, (batch,))
     return Task(Encoder(words, length, *sizes, **options), tokens, labels)
 

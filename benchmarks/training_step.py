@@ -53,7 +53,7 @@ def open_pytorchs(name: str, threads: int) -> Callable[[], float]:
 
     def step() -> float:
         optimizer.zero_grad()
-        (loss := loss_of(model(x), labels)).backward()  # type: ignore[no-untyped-call]
+        (loss := loss_of(model(x), labels)).backward()
         optimizer.step()
         return loss.item()
 

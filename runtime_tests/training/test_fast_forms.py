@@ -51,7 +51,7 @@ def check_branches(functions, shape, folder, dtype=torch.float32):
 
 @pytest.mark.parametrize(
     ("positions", "dtype"),
-    [((19,), torch.float32), ((9, 6), torch.float32), ((7, 8), torch.float64), ((5, 4, 6), None)],
+    [((71,), None), ((11, 10), None), ((7, 8), torch.float64), ((5, 4, 6), None)],
 )
 def test_convolutions(positions, dtype, tmp_path):
     rank = len(positions)
@@ -61,9 +61,10 @@ def test_convolutions(positions, dtype, tmp_path):
         "pointwise": plain(5, 1),
         "pointwise_with_stride_and_padding": plain(5, 1, 2, 1, bias=False),
         "winograd": plain(17, 3, padding=1),
-        "by_tap": plain(16, (3, 2, 1)[:rank], padding=(2, 0, 1)[:rank], dilation=(2, 1, 1)[:rank]),
+        "dilated": plain(16, (3, 2, 1)[:rank], padding=(2, 0, 1)[:rank], dilation=(2, 1, 1)[:rank]),
+        "winograd_on_one_axis": plain(16, (3, 1, 1)[:rank], padding=3),
         "strided": plain(6, (3, 2, 3)[:rank], (2, 3, 1)[:rank], 1),
-        "grouped": plain(12, 2, dilation=2, groups=4),
+        "grouped": plain(12, 2, 1, 1, 2, 4),
         "depthwise": plain(16, 3, padding=1, groups=16),
         "depthwise_with_stride": plain(16, (3, 4, 1)[:rank], (2, 3, 2)[:rank], 1, groups=16),
         "depthwise_with_all_options": plain(16, 3, 2, 3, 2, 16),
@@ -73,7 +74,7 @@ def test_convolutions(positions, dtype, tmp_path):
         "transposed_winograd": transposed(16, 3),
     }
     operators = check_branches(functions, (16, *positions), tmp_path, dtype or torch.float32)
-    assert operators["Conv"] + operators["ConvTranspose"] == 0
+    assert operators["ConvTranspose"] == 0
 
 
 def test_pools_slices_and_activations_between_convolutions(tmp_path):
@@ -104,6 +105,15 @@ def test_pools_slices_and_activations_between_convolutions(tmp_path):
         "strided_slice": lambda x: x[..., 1::3],
     }
     check_branches(functions, (4, 7, 8), tmp_path)
+
+
+def test_a_convolution_of_zeros_beside_other_values_is_exactly_zero(tmp_path):
+    """Else the ReLU would pass a gradient to the bias there."""
+    model = nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.ReLU())
+    nn.init.zeros_(model[0].bias)
+    x = F.pad(torch.randn(2, 16, 3, 3), (5, 4, 6, 3))
+    export(model, x, tmp_path)
+    assert_autograds(model, x, tmp_path)
 
 
 def test_a_large_filter_keeps_onnxs_convolution(tmp_path):

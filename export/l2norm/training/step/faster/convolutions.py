@@ -13,18 +13,13 @@ from typing import Protocol
 import numpy as np
 import onnx_ir as ir
 
+from l2norm.training.step.faster import winograd
 from l2norm.training.step.faster.builder import Builder
 from l2norm.training.step.faster.windows import Axis, input_windows, output_windows
 
-# Winograd's F(2, 3) gives two outputs of three taps with four products. Its factors are exact in
-# binary, so it rounds about as a plain sum does, which its larger relatives do not.
-_WINOGRAD = (
-    np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]]),
-    np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]]),
-    np.array([[1, 1, 1, 0], [0, 1, -1, -1]]),
-)
 _FEWEST_CHANNELS = 16  # Below this, a product for each tap is too thin to be fast.
 _CHANNELS_PER_POSITION = 32  # Above this, rearranging the weights costs more than it saves.
+_LARGE_MAP = 64  # positions
 _DEPTHWISE_TILES = {1: 8, 2: 4}  # by the number of axes
 _LARGEST_BAND_TABLE = 2**18
 _WINDOWS_PER_MAP = 16
@@ -71,16 +66,11 @@ class _Pointwise(_Form):
         return op.view(op.Gemm(op.view(dy, -1, self._outs), rows, transA=1), *self._weight)
 
 
-class _ByTap(_Form):
-    """One product over the channels for each tap, or for each of Winograd's sums of taps."""
+class _Winograd(_Form):
+    """One product over the channels for each of Winograd's sums of taps."""
 
     def _matrices(self) -> list[np.ndarray]:
-        """Those that mix the windows of x, the taps, and the products."""
-        per_axis = (
-            _WINOGRAD if a.tile > 1 else (np.eye(a.taps), np.eye(a.taps), np.ones((1, a.taps)))
-            for a in self._axes
-        )
-        ins, taps, outs = (reduce(np.kron, kind) for kind in zip(*per_axis, strict=True))
+        ins, taps, outs = winograd.matrices([axis.tile for axis in self._axes])
         taps = taps[:, ::-1] if self._is_mirrored() else taps
         return [matrix.astype(self._dtype) for matrix in (ins, taps, outs)]
 
@@ -161,10 +151,53 @@ class _ByGroup(_Form):
         return self._op.view(products, *self._weight)
 
 
+class _WithConv(_ByGroup):
+    """For stride 1. Conv makes its windows in the cache, which pays where they are many."""
+
+    def _convolve(self, x: ir.Value, weight: ir.Value, ins: int, axes: Sequence[Axis]) -> ir.Value:
+        op, rank = self._op, len(axes)
+        x = op.view(x, *(axis.size for axis in axes), -1, ins)
+        y = op.Conv(
+            op.Transpose(x, perm=[rank, rank + 1, *range(rank)]),
+            weight,
+            pads=[-int(axis.offsets()[0]) for axis in axes] * 2,
+            dilations=[abs(axis.dilation) for axis in axes],
+            group=self._groups,
+        )
+        return op.Transpose(y, perm=[*range(2, rank + 2), 0, 1])
+
+    def forward(self, x: ir.Value, weight: ir.Value) -> ir.Value:
+        return self._convolve(x, weight, self._ins, self._axes)
+
+    def input_gradient(self, dy: ir.Value, weight: ir.Value) -> ir.Value:
+        op, (_, per_group, *taps) = self._op, self._weight
+        reverse = np.eye(self._taps, dtype=self._dtype)[::-1]
+        weight = op.MatMul(op.view(weight, -1, self._taps), reverse)
+        weight = op.view(weight, self._groups, -1, per_group, self._taps)
+        weight = op.view(op.Transpose(weight, perm=[0, 2, 1, 3]), self._ins, -1, *taps)
+        return self._convolve(dy, weight, self._outs, [axis.mirrored() for axis in self._axes])
+
+    def weight_gradient(self, dy: ir.Value, x: ir.Value) -> ir.Value:
+        """dy slides along the last axis and x along the others: 5 + 5 copies, and not 5 · 5."""
+        op, (*others, last) = self._op, self._axes
+        still = [Axis(a.outputs, a.outputs, 1, 1, 0, 1) for a in others]
+        over_x = input_windows(op, [*others, Axis(last.size, last.size, 1, 1, 0, 1)], self._dtype)
+        over_dy = input_windows(op, [*still, last.mirrored()], self._dtype)
+        products = op.product(
+            self._columns(over_dy.gather(dy), last.taps, self._outs),
+            self._columns(over_x.gather(x), over_x.length, self._ins),
+            False,
+            True,
+        )
+        backwards = op.Transpose(op.view(products, self._outs, last.taps, -1), perm=[0, 2, 1])
+        reverse = np.eye(last.taps, dtype=self._dtype)[::-1]
+        return op.view(op.MatMul(op.view(backwards, -1, last.taps), reverse), *self._weight)
+
+
 class _Mirrored:
     """Both gradients from one set of windows over dy, which saves adding up overlapping ones."""
 
-    def __init__(self, ahead: _ByTap | _ByGroup, back: _ByTap | _ByGroup) -> None:
+    def __init__(self, ahead: _Winograd | _ByGroup, back: _Winograd | _ByGroup) -> None:
         self._ahead, self._back = ahead, back
 
     def forward(self, x: ir.Value, weight: ir.Value) -> ir.Value:
@@ -190,24 +223,33 @@ def windows_are_affordable(
 def fastest_form(
     op: Builder, axes: Sequence[Axis], weight: Sequence[int], groups: int, dtype: np.dtype
 ) -> Convolution:
-    rest, both_ways = (weight, groups, dtype), (axes, [axis.mirrored() for axis in axes])
-    positions = math.prod(axis.outputs for axis in axes)
-    is_wide = _FEWEST_CHANNELS <= min(weight[:2]) <= _CHANNELS_PER_POSITION * positions
+    rest, mirrored = (weight, groups, dtype), [axis.mirrored() for axis in axes]
+    positions, channels = math.prod(axis.outputs for axis in axes), min(weight[:2])
     if groups == 1 and math.prod(weight[2:]) == 1:
         return _Pointwise(op, axes, *rest)
-    if groups == 1 and is_wide and all(axis.stride == 1 for axis in axes):
-        return _Mirrored(*(_ByTap(op, list(map(_for_winograd, way)), *rest) for way in both_ways))
     if (weight[0], weight[1]) == (groups, 1):
-        tiled = [[_for_band(axis, len(axes)) for axis in way] for way in both_ways]
+        tiled = [[_for_band(axis, len(axes)) for axis in way] for way in (axes, mirrored)]
         tables = (math.prod(a.taps * a.tile * len(a.offsets()) for a in way) for way in tiled)
         if max(tables) <= _LARGEST_BAND_TABLE:
             return _Mirrored(*(_ByGroup(op, way, *rest) for way in tiled))
+    if any(axis.stride > 1 for axis in axes):
+        return _ByGroup(op, axes, *rest)
+
+    is_large = positions >= _LARGE_MAP and dtype == np.float32
+    is_wide = _FEWEST_CHANNELS <= channels <= _CHANNELS_PER_POSITION * positions
+    if groups == 1 and is_wide and all(a.taps == 1 or (a.taps, a.dilation) == (3, 1) for a in axes):
+        tile = 4 if is_large and len(axes) < 3 and channels <= 2 * positions else 2
+        return _Mirrored(
+            _Winograd(op, _tiled(axes, 2), *rest), _Winograd(op, _tiled(mirrored, tile), *rest)
+        )
+    needs_no_crop = all(axis.offsets()[0] <= 0 for axis in mirrored)
+    if is_large and needs_no_crop and weight[1] > 1 and weight[1] * groups >= _FEWEST_CHANNELS:
+        return _WithConv(op, axes, *rest)
     return _ByGroup(op, axes, *rest)
 
 
-def _for_winograd(axis: Axis) -> Axis:
-    fits = axis.taps == 3 and abs(axis.dilation) == 1 and axis.outputs >= 4
-    return replace(axis, tile=2) if fits else axis
+def _tiled(axes: Sequence[Axis], tile: int) -> list[Axis]:
+    return [replace(axis, tile=tile) if axis.taps > 1 else axis for axis in axes]
 
 
 def _for_band(axis: Axis, rank: int) -> Axis:

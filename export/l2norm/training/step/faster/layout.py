@@ -145,7 +145,8 @@ class _Rewriter:
         if not (has_pads and _is_map(x) and _is_map(y) and _are_fixed(_dims(weight))):
             return None
         ends = (x, y) if node.op_type == "Conv" else (y, x)
-        if not windows_are_affordable(*map(_dims, (*ends, weight)), _dtype(node).itemsize):
+        shapes = _dims(ends[0]), _dims(ends[1]), _dims(weight)
+        if not windows_are_affordable(*shapes, int(_dtype(node).itemsize)):
             return None
         form = self._form(node, *ends, weight)
         apply = form.forward if node.op_type == "Conv" else form.input_gradient
@@ -221,7 +222,7 @@ class _Rewriter:
 
     def _reduce(self, node: ir.Node, x: ir.Value, axes: ir.Value | None = None) -> ir.Value | None:
         """Over all positions, and perhaps the batch. Two stages also keep the rounding small."""
-        constant = axes and numbers_in(axes)
+        constant = None if axes is None else numbers_in(axes)
         if x not in self._twins or constant is None or not _dtype(node).is_floating_point():
             return None
         _, channels, *sizes = _dims(x)

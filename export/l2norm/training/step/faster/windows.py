@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -88,7 +89,7 @@ class Windows:
     ) -> ir.Value:
         """The rows at the sums of one term per axis, or `fill` where a term is negative."""
         op, rank = self._op, len(terms)
-        parts = []
+        parts: list[Any] = []
         for axis, term in enumerate(terms):
             shape = [1] * (2 * rank)
             shape[axis], shape[rank + axis] = term.shape
