@@ -82,8 +82,8 @@ def test_other_weights_or_outputs_differ():
 
 def test_a_wrong_fallback_function_differs():
     model = onnx.load(write_fused("fused.onnx"))
-    for node in model.functions[0].node:
-        node.op_type = "Abs" if node.op_type == "Sqrt" else node.op_type
+    division = next(node for node in model.functions[0].node if node.op_type == "Div")
+    division.op_type = "Mul"
     onnx.save(model, "fused.onnx")
     assert {c["backend"] for c in failed("fused.onnx", "--against", write("o.onnx"))} == {
         "ONNX Runtime, fallback"
