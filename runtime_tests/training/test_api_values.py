@@ -155,6 +155,19 @@ def test_a_bad_label_or_token_is_an_error_and_training_goes_on(tmp_path):
     assert_pytorchs(trainer, (IDS, LABELS), model, F.cross_entropy(model(IDS), LABELS))
 
 
+def test_a_bad_label_leaves_the_running_statistics(tmp_path):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 6)), torch.randn(3, 4)
+    shapes = ({0: "batch"},)
+    trainer = api_trainer(model, (x,), tmp_path, "CrossEntropyLoss", dynamic_shapes=shapes)
+    with pytest.raises(RuntimeError, match="a label is negative"):
+        trainer.step(x, torch.tensor([0, 6, 1]))
+    assert not trainer.state.parameters["1.running_mean"].data.any()
+    models.assert_pytorchs_gradients(trainer, (x, LABELS), model, F.cross_entropy(model(x), LABELS))
+    moved = trainer.state.parameters["1.running_mean"].data
+    np.testing.assert_allclose(moved, model[1].running_mean, rtol=1e-5)
+
+
 def test_another_ignored_label(tmp_path):
     from onnxruntime.training.onnxblock.loss import CrossEntropyLoss
 

@@ -19,7 +19,7 @@ from l2norm.graph.tensors import read_tensor, tensor_slots
 from l2norm.ort.oldest import MAX_IR_VERSION, MAX_OPSET
 from l2norm.training.workarounds import gradient_mends
 from l2norm.training.workarounds.forward_mends import make_differentiable
-from l2norm.training.workarounds.indices import check_indices
+from l2norm.training.workarounds.indices import check_before_statistics, check_indices
 from l2norm.training.workarounds.logarithms import steady_logarithms
 
 _LARGEST_IN_MEMORY = 2**30  # bytes of weights; protobuf stops at twice that
@@ -85,6 +85,7 @@ def with_sound_gradients(serialised: bytes, trained: Collection[str]) -> bytes:
     """For the training model alone, so that the trained model is served with stock operators."""
     model = ir.from_proto(onnx.load_from_string(serialised))
     gradient_mends.mend_gradients(model, trained)
+    check_before_statistics(model.graph)
     return _tidied(model).SerializeToString()
 
 
