@@ -110,3 +110,20 @@ def test_prediction_checks_its_ids_and_takes_one_row(exported):
     assert np.isfinite(trainer.predict(*batch(rows=1))[0])
     with pytest.raises(L2NormError, match="embedding's id"):
         trainer.predict(*batch(3, ID, -1))
+
+
+def test_sizes_that_take_another_branch_are_rejected(tmp_path):
+    class Branching(nn.Linear):
+        def forward(self, x):
+            assert x.shape[0] <= 6
+            return super().forward(x - x.mean(0) if x.shape[0] > 1 else x)
+
+    export_summed(Branching(2, 2), torch.randn(4, 2), tmp_path)
+    trainer, line = Trainer(tmp_path), Branching.forward.__code__.co_firstlineno
+    for run in trainer.step, trainer.predict:
+        run(np.ones((2, 2))), run(np.ones((6, 2)))
+        for rows, offset in (7, 1), (1, 2):
+            with pytest.raises(
+                L2NormError, match=f"branch at test_step_batches.py:{line + offset}"
+            ):
+                run(np.ones((rows, 2)))

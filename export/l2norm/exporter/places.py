@@ -52,6 +52,19 @@ def here() -> str:
     return _innermost(frames) if is_in_model else ""
 
 
+def of_branch() -> str:
+    """Like `here`, if the tracer is deciding a comparison of sizes for the model's own code."""
+    is_asked = False
+    for frame, line in traceback.walk_stack(None):
+        file, function = frame.f_code.co_filename, frame.f_code.co_name
+        if function == "__bool__":
+            is_asked = True
+        elif is_asked or is_model_code(file):
+            # The name goes into the graph, and the folders of the user's machine must not.
+            return f" at {Path(file).name}:{line}" if is_asked and is_model_code(file) else ""
+    return ""
+
+
 @contextmanager
 def blamed(failure: str) -> Iterator[None]:
     """Turn whatever the model's code raises into an error that gives its line."""

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from l2norm.exporter.places import is_installed
+from l2norm.torch.internals import version
 
 Members = Iterator[tuple[str, Any]]
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic)
@@ -131,11 +132,10 @@ class Snapshot:
             yield from self._fields(path, thing)
 
     def _note_tensor(self, path: str, tensor: Tensor) -> None:
-        self._values[path] = version = tensor._version if not tensor.is_inference() else 0
+        self._values[path] = before = version(tensor)
         if tensor.layout == torch.strided and tensor.is_cpu and tensor.numel() <= _LARGEST_COPY:
             self._values[path] = copy = tensor.detach().clone()
-            if not tensor.is_inference():
-                self._undo.append(lambda: tensor._version == version or tensor.data.copy_(copy))
+            self._undo.append(lambda: version(tensor) == before or tensor.data.copy_(copy))
 
     def _keep_contents(self, container: Any) -> None:
         is_dict = isinstance(container, dict)

@@ -17,9 +17,11 @@ from onnxscript import opset18 as op
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from l2norm.torch import internals
 
 Arguments = dict[str, Any]
+Branch = tuple[torch.SymBool, bool, str]  # a comparison of sizes, its outcome and its place
 
 
 @torch.library.custom_op("l2norm::zero_unless", mutates_args=())
@@ -82,11 +84,8 @@ class Checks:
         self._zeros: list[Tensor] = []  # of the checks that no operand waits for
         self._awaited: list[Tensor] = []
 
-    def refuse(self, wrong: Any, cause: str) -> None:
-        """`wrong` is a tensor of booleans, or a comparison of sizes."""
-        if wrong is not False:
-            wrong = wrong if isinstance(wrong, Tensor) else torch.full((), wrong, dtype=torch.bool)
-            self._zeros.append(_zero_unless(wrong, cause))
+    def refuse(self, wrong: Tensor, cause: str) -> None:
+        self._zeros.append(_zero_unless(wrong, cause))
 
     def after_all(self, tensor: Tensor) -> Tensor:
         """The tensor, once every check has passed. Its gradient waits for them too."""
@@ -110,6 +109,12 @@ class Checks:
                     self.refuse(size == 0, f"{name} is empty")
                 else:
                     self.refuse(size != expected, f"{other} and {name} differ in {size_name}")
+
+    def keep_to(self, branches: list[Branch]) -> None:
+        """A trace holds only one side of each `if`, and none of an `assert`."""
+        for condition, outcome, place in {str(branch): branch for branch in branches}.values():
+            cause = f"this batch's sizes take a branch{place} that was not exported"
+            self.refuse(torch.full((), condition, dtype=torch.bool) != outcome, cause)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -161,7 +166,7 @@ def _may_be_one(count: torch.SymInt) -> bool:
     return count.node.expr.as_coeff_Mul()[0] == 1
 
 
-class _Operands(TorchDispatchMode):
+class _Operands(internals.TorchDispatchMode):
     """ONNX counts any negative index from the end, and some runtimes crash on a division by 0."""
 
     def __init__(self, checks: Checks) -> None:
@@ -171,7 +176,7 @@ class _Operands(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__name__.split(".")[0].removesuffix("_"), kwargs or {}
         if func.namespace == "aten" and name in _CHECKED:
-            names = (argument.name for argument in func._schema.arguments)
+            names = (argument.name for argument in internals.schema(func).arguments)
             given = dict(zip(names, args, strict=False))
             self._check(name, given, kwargs)
             args = given.values()

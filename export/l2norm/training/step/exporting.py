@@ -171,6 +171,7 @@ def _trace_step(
         checks.compare_sizes(tensors, signature.axes)
         with checks.watching():
             loss = objective.loss_of(tensors, weights, substitution.Substituter(plan))
+        checks.keep_to(signature.branches)
         loss = checks.after_all(loss)
         if not (update.members and loss.requires_grad):
             raise L2NormError("the loss depends on none of the optimizer's parameters")
@@ -216,6 +217,7 @@ def _write_eval(
     def predict(tensors: Tensors) -> list[Tensor]:
         with (checks := Checks()).watching():
             outputs = objective.outputs_of(tensors, substitution.Substituter(substitution.Plan()))
+        checks.keep_to(signature.branches)
         return checks.kept_by(outputs)
 
     with objective.restored():

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor, fx
 
+from l2norm.torch import internals
+
 aten = torch.ops.aten
 
 
@@ -30,7 +32,7 @@ def _storages(node: fx.Node) -> Iterator[Any]:
 
 
 def _changes_values(node: fx.Node) -> bool:
-    schema = getattr(node.target, "_schema", None)
+    schema = internals.schema(node.target)
     return bool(schema and schema.is_mutable) and not _changes_shape(node)
 
 

@@ -5,10 +5,10 @@ from contextlib import AbstractContextManager
 
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.utils._pytree import tree_leaves
 
 from l2norm.errors import L2NormError
 from l2norm.exporter.python_state import Snapshot
+from l2norm.torch.internals import gradient_hooks, tree_leaves
 from l2norm.training.step.signature import Tensors
 
 
@@ -26,7 +26,7 @@ def _like(weight: Tensor, value: Tensor) -> Tensor:
     """The value, which autograd now treats as it does the weight."""
     value.requires_grad_(weight.requires_grad)
     if weight.requires_grad:
-        for hook in (weight._backward_hooks or {}).values():
+        for hook in gradient_hooks(weight).values():
             value.register_hook(hook)
     return value
 
@@ -53,7 +53,7 @@ class Objective(nn.Module):
 
     def snapshot(self) -> Snapshot:
         weights = {name: w for name, w in self.weights().items() if name in self._weight_names}
-        hooks = {f"the hooks of {name}": w._backward_hooks for name, w in weights.items()}
+        hooks = {f"the hooks of {name}": gradient_hooks(w) for name, w in weights.items()}
         return Snapshot({"model": self.model, "loss": self.loss, **hooks}, weights.values())
 
     def restored(self) -> AbstractContextManager[None]:

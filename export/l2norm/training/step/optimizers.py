@@ -108,8 +108,6 @@ class Update:
             raise L2NormError(
                 f"the optimizer must be torch.optim's SGD, Adam or AdamW, got {type(optimizer)}"
             )
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
-            raise L2NormError("the optimizer has step hooks, which an exported step cannot run")
         self._rule: type[_Rule] = _RULES[type(optimizer)]
         rates = [float(group["lr"]) for group in optimizer.param_groups]
         self.state = {

@@ -6,6 +6,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from l2norm.errors import L2NormError
+from l2norm.torch import internals
 from l2norm.training.step.signature import Tensors
 
 _IDLE_SHARE = 1e-6  # of a group's rate before its scheduler: too little ever to learn
@@ -14,15 +15,12 @@ _IDLE_SHARE = 1e-6  # of a group's rate before its scheduler: too little ever to
 def refuse_hooks(optimizer: torch.optim.Optimizer, parameters: Tensors) -> None:
     """Those that run after the backward pass. The others are traced."""
     for name, parameter in parameters.items():
-        if parameter._post_accumulate_grad_hooks:
+        if internals.has_accumulation_hooks(parameter):
             raise L2NormError(
                 f"{name!r} has a hook from register_post_accumulate_grad_hook, which a step cannot "
                 "run: change the gradient with register_hook instead"
             )
-    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    if own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+    if internals.has_step_hooks(optimizer):
         raise L2NormError("the optimizer has step hooks, which an exported step cannot run")
     step = vars(optimizer).get("step")
     if step is not None and not hasattr(step, "_wrapped_by_lr_sched"):

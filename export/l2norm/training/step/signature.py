@@ -1,24 +1,22 @@
 """Functions of named tensors, traced with some of their axes left variable."""
 
-import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.source import ConstantSource
-from torch._subclasses import FakeTensorMode
 from torch.autograd.graph import disable_saved_tensors_hooks
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, is_concrete_int
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from l2norm.exporter import places
-from l2norm.training.step import lowering, mutations, sizes
-from l2norm.training.step.lowering import Table
+from l2norm.torch import internals
+from l2norm.training.step import mutations, sizes, translation
+from l2norm.training.step.batch_checks import Branch
+from l2norm.training.step.translation import Table
 
 Tensors = dict[str, Tensor]
 Axes = Mapping[str, Mapping[int, str]]  # tensor -> axis -> the name of its size
@@ -40,7 +38,7 @@ def _plain_autograd() -> Iterator[None]:
         yield
 
 
-class _Operators(TorchDispatchMode):
+class _Operators(internals.TorchDispatchMode):
     """Sees the model's operators before the tracer does, but not those of the decompositions."""
 
     def __init__(self, table: Table) -> None:
@@ -69,20 +67,17 @@ class Signature:
     def __init__(self, examples: Tensors, axes: Axes) -> None:
         self.examples = examples
         self.axes = axes
-        shapes = ShapeEnv()
-        self._mode = FakeTensorMode(
-            shape_env=shapes, allow_non_fake_inputs=True, static_shapes=True
-        )
-        self._sizes: dict[str, Any] = {}
+        hints: dict[str, int] = {}
         for name, variable in axes.items():
             for axis, size_name in variable.items():
-                if size_name not in self._sizes:
-                    # A size of 0 or 1 would be taken for a constant.
-                    size = max(examples[name].shape[axis], 2)
-                    symbol = shapes.create_symbol(
-                        size, ConstantSource(size_name), DimDynamic.DYNAMIC
-                    )
-                    self._sizes[size_name] = shapes.create_symintnode(symbol, hint=size)
+                # A size of 0 or 1 would be taken for a constant.
+                hints.setdefault(size_name, max(examples[name].shape[axis], 2))
+        self._mode, self._sizes = internals.variable_sizes(hints, self._note_branch)
+        self.branches: list[Branch] = []  # of the trace that is being made
+
+    def _note_branch(self, condition: torch.SymBool, outcome: bool) -> None:
+        if place := places.of_branch():
+            self.branches.append((condition, outcome, place))
 
     @property
     def fixed(self) -> list[str]:
@@ -109,7 +104,12 @@ class Signature:
 
         None of them works in place, and each has an ONNX translation if PyTorch knows a way to one.
         """
-        table = {**_for_onnx(), **decompositions}
+        table = {
+            **translation.decompositions(),
+            torch.ops.aten.copy.default: mutations.copy,
+            **decompositions,
+        }
+        self.branches.clear()
         operators = _Operators(table)
 
         def by_position(*tensors: Tensor) -> Any:
@@ -129,9 +129,3 @@ class Signature:
         # Assertions about sizes would count as having an effect.
         graph.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
         return graph
-
-
-@functools.cache
-def _for_onnx() -> Table:
-    table = {op: f for op, f in lowering.decompositions().items() if not op._schema.is_mutable}
-    return {**table, torch.ops.aten.copy.default: mutations.copy}

@@ -18,13 +18,13 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.exporter import weights
 from l2norm.graph import Refusal, fuse_model, our_nodes, read_attributes
-from l2norm.torch import normalize, ops
+from l2norm.torch import internals, normalize, ops
+from l2norm.torch.internals import tree_leaves, tree_map_only, version
 
 Operand = tuple[int, int]  # which call, and which of its floating-point tensors
 Recipe = Callable[[dict[Operand, Tensor]], Tensor]
@@ -54,7 +54,7 @@ def _set_data(tensor: Tensor, data: Tensor) -> None:
 _SPELLED_OUT: dict[Any, Callable[..., Any]] = {
     torch.nn.functional.normalize: normalize,
     torch.cosine_similarity: _cosine_similarity,
-    torch._weight_norm: _weight_norm,
+    internals.weight_norm: _weight_norm,
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
 }
 _ROOTS = re.compile(r"sqrt|pow|dist|(?<!batch_)(?<!layer_)(?<!group_)(?<!instance_)norm|cosine")
@@ -128,7 +128,7 @@ class Recorder(_NumberedCalls):
     def seen_as(self, tensor: Tensor) -> Tensor:
         """A hook or an autograd function may keep a value and still change its gradient."""
         is_custom = isinstance(tensor.grad_fn, BackwardCFunction) and tensor.grad_fn.name() != _OURS
-        if not (is_custom or tensor._backward_hooks):
+        if not (is_custom or internals.gradient_hooks(tensor)):
             return tensor
         if tensor not in self._custom:
             with torch.enable_grad():
@@ -137,11 +137,11 @@ class Recorder(_NumberedCalls):
 
     def _stand_in(self, original: Tensor) -> Tensor:
         stand_in = original.sin()
-        self._aliases[stand_in] = original, stand_in._version
+        self._aliases[stand_in] = original, version(stand_in)
         return stand_in
 
     def _copy(self, tensor: Tensor) -> int:
-        index = self._copied.setdefault((tensor, tensor._version), len(self.copies))
+        index = self._copied.setdefault((tensor, version(tensor)), len(self.copies))
         if index == len(self.copies):
             self.copies.append(tensor.clone())
         return index
@@ -170,10 +170,10 @@ class Recorder(_NumberedCalls):
 
     def _pass_on_changes(self) -> None:
         """`norm.data.clamp_(...)` changes the norm too."""
-        for stand_in, (original, version) in self._aliases.items():
-            if stand_in._version != version:
+        for stand_in, (original, earlier) in self._aliases.items():
+            if version(stand_in) != earlier:
                 original.detach().sin_()
-                self._aliases[stand_in] = original, stand_in._version
+                self._aliases[stand_in] = original, version(stand_in)
 
     def plan(self, model: ir.Model) -> Plan:
         """Match in the export of a trace whose outputs are the loss, then `copies`."""

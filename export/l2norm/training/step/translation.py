@@ -2,18 +2,25 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
+from onnxscript import version_converter
 from torch import fx
 
 from l2norm.errors import L2NormError
+from l2norm.exporter import places
+from l2norm.torch import internals
 from l2norm.torch.onnx_translations import TRANSLATIONS
-from l2norm.training.step import batch_checks, faster, lowering
+from l2norm.training.step import batch_checks, faster
 
+Table = Mapping[Any, Callable[..., Any]]
 aten = torch.ops.aten
+_OPSET = 20
+_IR_VERSION = 10  # The newest that ONNX Runtime 1.19.2 loads.
 _COPIES = {op.default for op in (aten.alias, aten.clone, aten.detach, aten._to_copy)}
 
 
@@ -21,19 +28,46 @@ class UntranslatableError(L2NormError):
     """An operator has no ONNX form."""
 
 
+@functools.cache
+def _registry() -> Any:
+    registry = internals.onnx_registry(_OPSET)
+    for table in TRANSLATIONS, faster.TRANSLATIONS, batch_checks.TRANSLATIONS:
+        for operator, function in table.items():
+            registry.register_op(operator, function)
+    return registry
+
+
+@functools.cache
+def decompositions() -> Table:
+    """What a trace needs, so that it holds only operators that have a translation."""
+    table = internals.onnx_decompositions(_registry())
+    return {op: function for op, function in table.items() if not internals.schema(op).is_mutable}
+
+
+def _mixes_types(node: fx.Node) -> bool:
+    def type_of(operand: Any) -> torch.dtype | None:
+        value = operand.meta["val"] if isinstance(operand, fx.Node) else operand
+        return torch.float32 if isinstance(value, float) else getattr(value, "dtype", None)
+
+    result, operands = type_of(node), (*node.args, *node.kwargs.values())
+    return not (result and result.is_floating_point and set(map(type_of, operands)) == {result})
+
+
 def translate(graph: fx.GraphModule) -> ir.Model:
     """Node for node, with one input and output for each of the graph's. Uses the graph up."""
     _drop_copies(graph.graph)
     constants = _constants_to_inputs(graph)
+    model = ir.Model(ir.Graph([], [], nodes=[], name="main_graph"), ir_version=_IR_VERSION)
+    with places.blamed("PyTorch cannot export the model"):
+        internals.promote_types(graph, _mixes_types)
     try:
-        model = lowering.lower(
-            graph, TRANSLATIONS | faster.TRANSLATIONS | batch_checks.TRANSLATIONS
-        )
+        internals.translate_into(model, graph.graph, _registry())
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().split("\n\n")[0]
         used = graph.meta["places"].items()
         place = next((place for name, place in used if f"{name}]" in str(error)), "")
         raise UntranslatableError(f"PyTorch cannot export the model{place}: {cause}") from error
+    version_converter.convert_version(model, _OPSET)
     for value in [value for value in model.graph.inputs if value.name in constants]:
         model.graph.inputs.remove(value)
         tensor = constants[str(value.name)].detach()
