@@ -10,6 +10,7 @@ import logging
 import subprocess
 import sys
 import tempfile
+import time
 import timeit
 import warnings
 from collections.abc import Callable
@@ -54,7 +55,7 @@ STEPS: dict[str, Callable[[], training_models.Task]] = {
 
 
 def compare_step(task: training_models.Task) -> tuple[str, str, str]:
-    """One call of each, since they take seconds. The stock export has a fixed batch size."""
+    """Processor time of one call of each. The stock export has a fixed batch size."""
     model, x, labels, loss = task
     optimizer = torch.optim.AdamW(model.parameters())
     with tempfile.TemporaryDirectory() as folder:
@@ -64,11 +65,12 @@ def compare_step(task: training_models.Task) -> tuple[str, str, str]:
             partial(l2norm.training.export_step, model, x, folder, **options),
         )
         # timeit turns garbage collection off, which no user does.
-        stock, ours = (timeit.timeit(call, setup=gc.enable, number=1) for call in calls)
+        stock, ours = (timeit.timeit(call, gc.enable, time.process_time, 1) for call in calls)
     return f"{stock:.2f} s", f"{ours:.2f} s", f"{ours / stock:.1f}"
 
 
 def print_steps() -> None:
+    torch.set_num_threads(1)
     compare_step(STEPS["Cosine head"]())  # Both load much of PyTorch on their first call.
     rows = []
     for name, build in STEPS.items():

@@ -257,12 +257,6 @@ def test_a_parameter_that_is_held_outside_its_module_is_refused(tmp_path):
         )
 
 
-def with_step_hook():
-    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
-    optimizer.register_step_pre_hook(print)
-    return optimizer
-
-
 def test_a_wrong_translation_is_caught(tmp_path, monkeypatch):
     monkeypatch.setattr(decompositions, "_LABEL_LOSSES", [])
     with pytest.raises(L2NormError, match="'gradient/weight' is not PyTorch's"):
@@ -282,7 +276,6 @@ def test_a_wrong_translation_is_caught(tmp_path, monkeypatch):
         ({"loss": lambda y: y.sum() if y.sum() > 0 else y.mean()}, "data-dependent"),
         ({"loss": lambda y: checkpoint(torch.sum, y, use_reentrant=False)}, "checkpointing"),
         ({"loss": lambda y: y.sum() * next(CALLS)}, "keep counters and averages in buffers"),
-        ({"optimizer": with_step_hook()}, "step hooks"),
         ({"loss": lambda y: y}, "one number"),
         ({"loss": lambda y: y.detach().sum()}, "none of the optimizer's parameters"),
         ({"optimizer": torch.optim.RMSprop([nn.Parameter(torch.ones(1))])}, "RMSprop"),

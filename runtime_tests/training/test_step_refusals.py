@@ -1,8 +1,10 @@
 """What a graph cannot hold is found, and the model is left as it was."""
 
+import io
 import itertools
 import random
 import re
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -153,14 +155,16 @@ def test_caches_and_hooks_that_a_trace_can_follow_keep_working(tmp_path):
 def test_hooks_that_the_graph_would_drop(tmp_path):
     model = nn.Linear(4, 3)
     accumulator = torch.autograd.graph.get_gradient_edge(model.bias).node
+    optimizer = torch.optim.SGD(model.parameters())
     hooks = {
+        "has step hooks": lambda: optimizer.register_step_pre_hook(print),
         "'bias' has a hook": lambda: model.bias.register_post_accumulate_grad_hook(print),
         "step hooks": lambda: register_optimizer_step_post_hook(print),
         "'gradient/bias' is not.* hook": lambda: accumulator.register_prehook(lambda g: (-g[0],)),
     }
     for message, register in hooks.items():
         with register(), pytest.raises(L2NormError, match=message):
-            export_summed(model, X, tmp_path)
+            export_summed(model, X, tmp_path, optimizer=optimizer)
 
 
 def test_parameters_may_share_a_tensor_but_not_its_memory(tmp_path):
@@ -199,3 +203,15 @@ def test_a_failure_gives_the_users_line(loss, tmp_path):
     place = f"at {__file__}:{loss.__code__.co_firstlineno}: "
     with pytest.raises(L2NormError, match=re.escape(place)):
         export_summed(nn.Linear(4, 3), X, tmp_path, loss=loss)
+
+
+def test_only_a_terminal_sees_the_stages(tmp_path, monkeypatch, capfd):
+    export_summed(nn.Linear(4, 3), X, tmp_path)
+    assert capfd.readouterr() == ("", "")
+
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setattr(sys, "stderr", terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    export_summed(nn.Linear(4, 3), X, tmp_path)
+    assert re.search("Tracing the step.*Translating.*Comparing", terminal.getvalue(), re.DOTALL)
