@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from l2norm.errors import L2NormError
@@ -16,6 +17,7 @@ FORWARD = "L2Normalization"
 GRADIENT = "L2NormalizationGrad"
 SCALED_FORWARD = "ScaledL2Normalization"
 SCALED_GRADIENT = "ScaledL2NormalizationGrad"
+COSINE = "CosineSimilarity"
 
 EPSILONS = ("sum_epsilon", "min_norm", "norm_epsilon")
 # The metadata in which an export lists the tiny epsilons that it kept from the PyTorch program.
@@ -47,14 +49,53 @@ class Attributes:
         return self.sum_epsilon, self.min_norm, self.norm_epsilon
 
 
+@dataclass(frozen=True)
+class CosineAttributes(Attributes):
+    """c = sum(a·b) / max(d(a)·d(b), min_product), where d is the denominator of `Attributes`."""
+
+    min_product: float = 0.0
+    keepdims: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.min_product < math.inf:
+            raise L2NormError(
+                f"min_product must be finite and not negative, got {self.min_product}"
+            )
+
+
+def broadcast_shape(
+    a: Sequence[Any], b: Sequence[Any], key: Callable[[Any], Any] = lambda size: size
+) -> tuple[Any, ...]:
+    """For sizes that may be symbolic. Sizes with one key are equal, and None is unknown."""
+
+    def larger(x: Any, y: Any) -> Any:
+        if key(x) == key(y) or 1 in (x, y):
+            return y if x == 1 else x
+        return next((size for size in (x, y) if isinstance(size, int)), None)
+
+    return tuple(larger(*pair) for pair in zip_longest(a[::-1], b[::-1], fillvalue=1))[::-1]
+
+
+def _cosine_shape(shapes: Sequence[Any], attributes: CosineAttributes) -> list[Any]:
+    if None in shapes:
+        return [None]
+    shape = broadcast_shape(*shapes)
+    span = axis_span(attributes.axes, len(shape))
+    kept = (1,) * len(span) if attributes.keepdims else ()
+    return [(*shape[: span.start], *kept, *shape[span.stop :])]
+
+
 class Operator(NamedTuple):
     """A row of the table that adapters, fallbacks and test back ends read."""
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     # From the inputs' shapes, whose sizes may be symbolic. A shape is None if its rank is unknown.
-    output_shapes: Callable[[Sequence[Any], Attributes], list[Any]]
+    output_shapes: Callable[[Sequence[Any], Any], list[Any]]
     gradient: str | None = None
+    attributes: type[Attributes] = Attributes
+    has_cuda_kernel: bool = True
 
 
 # S holds one value, or one per position along the normalised axes, in row-major order.
@@ -63,7 +104,13 @@ OPERATORS = {
     GRADIENT: Operator(("dY", "X"), ("dX",), lambda shapes, _: [shapes[1]]),
     SCALED_FORWARD: Operator(("X", "S"), ("Y",), lambda shapes, _: [shapes[0]], SCALED_GRADIENT),
     SCALED_GRADIENT: Operator(("dY", "X", "S"), ("dX", "dS"), lambda shapes, _: [*shapes[1:]]),
+    COSINE: Operator(
+        ("A", "B"), ("C",), _cosine_shape, attributes=CosineAttributes, has_cuda_kernel=False
+    ),
 }
+
+
+CUDA_OPERATORS = [name for name, operator in OPERATORS.items() if operator.has_cuda_kernel]
 
 
 def check_version(version: int) -> None:

@@ -63,12 +63,14 @@ def make_feeds(model, batch=5):
     return feeds
 
 
-def assert_same(actual, expected, rtol=2e-5):
+def assert_same(actual, expected, rtol=2e-5, atol=None):
     """Where the original divides 0 by 0, we give 0."""
     for ours, theirs in zip(actual, expected, strict=True):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         defined = ~np.isnan(theirs)
-        np.testing.assert_allclose(ours[defined], theirs[defined], rtol=rtol, atol=rtol * 1e-2)
+        np.testing.assert_allclose(
+            ours[defined], theirs[defined], rtol=rtol, atol=atol or rtol * 1e-2
+        )
 
 
 def fuse_checked(model, feeds=None, rtol=2e-5):
@@ -76,7 +78,7 @@ def fuse_checked(model, feeds=None, rtol=2e-5):
     before = model.SerializeToString()
     fused, report = l2norm.fuse(model)
     assert model.SerializeToString() == before
-    if not report.sites:
+    if not (report.sites or report.notes):
         assert fused == model
         return fused, report
     again, second_report = l2norm.fuse(fused)

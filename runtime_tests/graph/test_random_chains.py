@@ -138,6 +138,52 @@ class Chain:
         return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 18)])
 
 
+class Cosine(Chain):
+    """Of slices of x that broadcast against each other: row by row, a query, or all pairs."""
+
+    def __init__(self, rng):
+        self.rng, self.nodes, self.constants = rng, [], []
+        self.shape = [3] * rng.randint(2, 4)
+        self.axis = rng.randrange(len(self.shape)) - rng.choice([0, len(self.shape)])
+        self.epsilon, self.guard_op = rng.choice([0.01, 0.3]), rng.choice(["Add", "Max", "Clip"])
+        self.others = [k for k in range(len(self.shape)) if k != self.axis % len(self.shape)]
+        a, b = self.operand("x"), self.operand(self.op("Sin", "x"))
+        if rng.random() < 0.5:
+            units = [self.op("Div", side, self.length(side, True)) for side in (a, b)]
+            self.total(self.either("Mul", *units), rng.random() < 0.5)
+        else:
+            keep = rng.random() < 0.5
+            dot = self.total(self.either("Mul", a, b), keep)
+            m, n = self.length(a, keep), self.length(b, keep)
+            self.pick(
+                lambda: self.op("Div", self.op("Div", dot, m), n),
+                lambda: self.either("Mul", dot, self.op("Reciprocal", self.op("Mul", m, n))),
+                lambda: self.op(
+                    "Div", dot, self.either("Max", self.op("Mul", m, n), self.constant(0.2))
+                ),
+            )
+        self.nodes[-1].output[0] = "y"
+
+    def operand(self, value):
+        if self.rng.random() < 0.3:
+            value = self.op("Transpose", value)
+        if self.rng.random() < 0.6:
+            value = self.op("ReduceMax", value, self.ints([self.rng.choice(self.others)]))
+            if self.rng.random() < 0.4:
+                value = self.op("Expand", value, self.ints(self.shape))
+        return value
+
+    def total(self, terms, keep, op_type="ReduceSum"):
+        return self.op(op_type, terms, self.ints([self.axis]), keepdims=keep)
+
+    def length(self, value, keep):
+        norm = self.pick(
+            lambda: self.total(value, keep, "ReduceL2"),
+            lambda: self.op("Sqrt", self.total(self.op("Mul", value, value), keep)),
+        )
+        return self.op(self.guard_op, norm, self.constant(self.epsilon))
+
+
 def mutate(model, rng):
     """Change one operator, edge, attribute or constant."""
     graph = model.graph
@@ -168,7 +214,7 @@ def mutate(model, rng):
 def is_fused_rightly(model, shape, seed):
     """False if nothing was fused. Fails if the result changed."""
     fused, report = l2norm.fuse(model)
-    if not report.sites:
+    if not (report.sites or report.notes):
         assert fused == model
         return False
     assert l2norm.fuse(fused)[0] == fused
@@ -177,15 +223,21 @@ def is_fused_rightly(model, shape, seed):
         x[0] = 0
     for size in (0.003, 0.2, 3):
         feeds = {"x": x * np.float32(size)}
-        assert_same(run(fused, feeds, kernel=size == 0.2), run(model, feeds))
+        # A sum of products may cancel, so its error is not relative to the result.
+        atol = 2e-6 if any(node.op_type == "Sin" for node in model.graph.node) else None
+        assert_same(run(fused, feeds, kernel=size == 0.2), run(model, feeds), atol=atol)
     return True
 
 
 @pytest.mark.parametrize("seed", range(CHAINS))
-def test_chain_and_its_mutants(seed):
+@pytest.mark.parametrize("kind", [Chain, Cosine])
+def test_chain_and_its_mutants(kind, seed):
     rng = random.Random(seed)
-    chain = Chain(rng)
-    assert is_fused_rightly(chain.model(), chain.shape, seed), onnx.printer.to_text(chain.model())
+    chain = kind(rng)
+    is_fused = is_fused_rightly(chain.model(), chain.shape, seed)
+    # Where both operands are repeated along one axis, a cosine has no better form.
+    is_repeated = [node.op_type for node in chain.nodes].count("ReduceMax") == 2
+    assert is_fused or is_repeated, onnx.printer.to_text(chain.model())
     for _ in range(MUTANTS):
         mutant = chain.model()
         for _ in range(rng.randint(1, 2)):

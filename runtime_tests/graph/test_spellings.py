@@ -311,9 +311,18 @@ def test_input_that_is_computed_twice():
     assert op_types(fuse_checked(parse(body))[0].graph) == ["Add", spec.FORWARD]
 
 
-def test_norm_stays_for_its_other_users():
-    model = parse(f"{NORM} d = Max(n, eps) {DIVIDE}", y="float[b, 3, 4] y, float[b, 3, 1] n")
-    assert op_types(fuse_checked(model)[0].graph) == ["ReduceL2", spec.FORWARD]
+@pytest.mark.parametrize("shared", ["n", "d", "m"])
+def test_chain_is_left_if_its_norm_is_needed_anyway(shared):
+    body = f"{NORM} m = ReduceL2<axes=[-1]>(x) d = Max(n, eps) u = Div(x, d) y = Mul(u, g4)"
+    model = parse(body, y=f"float[b, 3, 4] y, float[b, 3, 1] {shared}")
+    _, report = fuse_checked(model)
+    assert not report.sites
+    assert ["reads its norm" in refusal.reason for refusal in report.refusals] == [True]
+
+
+def test_two_chains_may_share_a_norm():
+    body = f"{NORM} d = Max(n, eps) e = Add(n, eps) u = Div(x, d) v = Div(x, e) y = Add(u, v)"
+    assert op_types(fuse_checked(parse(body))[0].graph) == [spec.FORWARD, spec.FORWARD, "Add"]
 
 
 def test_chain_in_double_keeps_its_precision():

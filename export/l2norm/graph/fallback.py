@@ -44,6 +44,8 @@ class Style(Flag):
     SCALES_BY_MUL = 8
     SCALES_THE_NORM = 16  # which saves a pass over the tensor
     SCALE_BROADCASTS = 32  # S needs no reshaping
+    MULTIPLIES_A_BY_B = 64  # before either is divided by its norm
+    RANKS_AGREE = 128  # A and B need no reshaping
 
 
 def style_of(node: ir.Node) -> Style:
@@ -83,8 +85,11 @@ class Expansion:
         outputs = body(*map(self._widen, inputs))
         if dtype is not None:
             return [self._op("Cast", output, to=int(dtype)) for output in outputs]
-        # Without the Identity, ONNX Runtime keeps a needless Cast that gives a graph output.
-        return [self._op("Identity", self._op("CastLike", y, inputs[0])) for y in outputs]
+        outputs = [self._op("CastLike", y, inputs[0]) for y in outputs]
+        if any(y.is_graph_output() for node in self._callers for y in node.outputs):
+            # Without the Identity, ONNX Runtime would keep a needless Cast there, and its copy.
+            return [self._op("Identity", y) for y in outputs]
+        return outputs
 
     def _forward(self, x: ir.Value, scale: ir.Value | None = None) -> list[ir.Value]:
         op, norm = self._op, self._norm(x, self._style)
@@ -102,6 +107,32 @@ class Expansion:
         if Style.SCALES_BY_MUL in self._style:
             return [op("Mul", y, scale)]
         return [op("Div", y, op("Reciprocal", scale))]
+
+    def _cosine(self, a: ir.Value, b: ir.Value) -> list[ir.Value]:
+        op, has_min_product = self._op, self._is_used("min_product")
+        if Style.RANKS_AGREE not in self._style:
+            a, b = self._with_rank_of(a, b), self._with_rank_of(b, a)
+        bound = self._lower_bound()
+        d_a, d_b = (self._denominator(self._norm(x, self._style), bound) for x in (a, b))
+        if has_min_product:
+            d_a = op("Max", d_a, op("Div", self._epsilon("min_product"), d_b))
+        if has_min_product or Style.MULTIPLIES_A_BY_B in self._style:
+            total = op("Div", self._sum(op("Mul", a, b)), d_b)
+        else:
+            # This is a * (b / d_b), with no Mul to quantise and no product to overflow float16.
+            total = self._sum(op("Div", a, op("Div", d_b, b)))
+        cosine, keepdims = op("Div", total, d_a), self._attributes["keepdims"]
+        if all(node.attributes["keepdims"].value for node in self._callers):
+            return [cosine]
+        if all(node.attributes["keepdims"].value == 0 for node in self._callers):
+            return [op("Squeeze", cosine, self._axes())]
+        return [op("ReduceSum", cosine, self._axes(), keepdims=keepdims)]
+
+    def _with_rank_of(self, x: ir.Value, other: ir.Value) -> ir.Value:
+        op, shape = self._op, self._op("Shape", x)
+        missing = op("Sub", op("Shape", op("Shape", other)), op("Shape", shape))
+        ones = op("Expand", self._ints(1), op("Max", missing, self._ints(0)))
+        return self._reshape(x, op("Concat", ones, shape, axis=0))
 
     def _gradient(self, dy: ir.Value, x: ir.Value, scale: ir.Value | None = None) -> list[ir.Value]:
         op, zero = self._op, self._real(0.0)
@@ -233,6 +264,7 @@ class Expansion:
 
 
 _FORMULAS: dict[str, Callable[..., list[ir.Value]]] = {
+    spec.COSINE: Expansion._cosine,
     spec.FORWARD: Expansion._forward,
     spec.GRADIENT: Expansion._gradient,
     spec.SCALED_FORWARD: Expansion._forward,

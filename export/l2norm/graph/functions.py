@@ -19,7 +19,10 @@ from l2norm.graph.opset import FUNCTION_OPSET, allow_functions, raise_opset, sta
 
 def complete_attributes(node: ir.Node) -> None:
     """Write out the attributes that a node omits: a function has no defaults before IR 9."""
-    defaults = {**node_attributes(spec.Attributes(), node_dtype(node)), STYLE: 0}
+    defaults = {
+        **node_attributes(spec.OPERATORS[node.op_type].attributes(), node_dtype(node)),
+        STYLE: 0,
+    }
     for attribute in ir.convenience.convert_attributes(defaults):
         node.attributes.setdefault(attribute.name, attribute)
     if node_dtype(node) == ir.DataType.DOUBLE and not node.attributes["stash_type"].is_ref():

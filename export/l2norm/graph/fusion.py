@@ -43,8 +43,12 @@ def fuse_model(model: ir.Model, *, trainable: bool = False) -> Report:
     report = Report()
     _sort(model)
     opset = standard_opset(model)
-    survey = _survey(model, trainable, report)
-    rewritten = Rewriter(model, survey).run() if survey.matches else set()
+    rewritten: set[ir.Node] = set()
+    # One rewrite can make another possible, as when it removes a norm's other reader.
+    while (survey := _survey(model, trainable, report)).matches or survey.dots:
+        rewriter = Rewriter(model, survey)
+        rewritten |= rewriter.run()
+        report.notes += reversed(rewriter.notes)
     is_stale = False
     for node in in_order(model.graph):
         if node.domain == spec.DOMAIN:
@@ -54,12 +58,8 @@ def fuse_model(model: ir.Model, *, trainable: bool = False) -> Report:
     for node in our_nodes(model):
         if not has_references(node):
             (report.sites if node in rewritten else report.existing).append(Site.of(node))
-    report.refusals = [
-        Refusal.of(node, reason)
-        for node, reason in survey.refusals.items()
-        if node.graph is not None
-    ]
-    if not our_nodes(model):
+    report.refusals = [Refusal.of(node, reason) for node, reason in survey.refusals.items()]
+    if not (rewritten or our_nodes(model)):
         return report
     before = _serialised_functions(model)
     add_functions(model)
@@ -116,7 +116,7 @@ def _sort(model: ir.Model) -> None:
 def _survey(model: ir.Model, trainable: bool, report: Report) -> Survey:
     """Match, after any change that the matches turn out to need."""
     survey = Survey(model, trainable)
-    if standard_opset(model) < MIN_OPSET and (survey.matches or our_nodes(model)):
+    if standard_opset(model) < MIN_OPSET and (survey.matches or survey.dots or our_nodes(model)):
         raise_opset(model, MIN_OPSET)
         survey = Survey(model, trainable)
     while survey.ambiguous:

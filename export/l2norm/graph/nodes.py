@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict, fields
 from itertools import count
 from typing import Any
 
@@ -26,6 +27,7 @@ def stash_type(dtype: ir.DataType | None) -> ir.DataType:
 def node_attributes(attributes: spec.Attributes, dtype: ir.DataType | None) -> dict[str, Any]:
     """Every attribute that a tool writes on a node whose tensors have this type."""
     return {
+        **asdict(attributes),
         "axes": list(attributes.axes),
         **{name: float(getattr(attributes, name)) for name in spec.EPSILONS},
         "stash_type": int(stash_type(dtype)),
@@ -33,10 +35,11 @@ def node_attributes(attributes: spec.Attributes, dtype: ir.DataType | None) -> d
     }
 
 
-def attributes_from(values: Mapping[str, Any]) -> spec.Attributes:
-    """The axes and epsilons among a node's attribute values, with defaults for those omitted."""
-    epsilons = (values.get(name, 0.0) for name in spec.EPSILONS)
-    return spec.Attributes(tuple(values.get("axes", spec.Attributes.axes)), *epsilons)
+def attributes_from(op_type: str, values: Mapping[str, Any]) -> spec.Attributes:
+    """The operator's attributes among a node's values, with defaults for those omitted."""
+    kind = spec.OPERATORS[op_type].attributes
+    given = {field.name: values.get(field.name, field.default) for field in fields(kind)}
+    return kind(**{**given, "axes": tuple(given["axes"])})
 
 
 @contextmanager
@@ -51,7 +54,7 @@ def naming(node: ir.Node) -> Iterator[None]:
 def read_attributes(node: ir.Node) -> spec.Attributes:
     """The axes and epsilons of one of our nodes."""
     with naming(node):
-        return attributes_from({name: a.value for name, a in node.attributes.items()})
+        return attributes_from(node.op_type, {name: a.value for name, a in node.attributes.items()})
 
 
 def has_references(node: ir.Node) -> bool:
@@ -68,6 +71,16 @@ def made_by(value: ir.Value, *op_types: str) -> ir.Node | None:
 def reads_only_shape(node: ir.Node) -> bool:
     """Whether any tensor of the same shape would serve as the node's input."""
     return node.op_type in ("Shape", "Size") and node.domain in STANDARD_DOMAINS
+
+
+def reads_contents(node: ir.Node, position: int) -> bool:
+    """Whether the node needs more of this input than its shape and type."""
+    return not (reads_only_shape(node) or (node.op_type, position) == ("CastLike", 1))
+
+
+def count_readers(value: ir.Value) -> int:
+    """How many need the value's contents."""
+    return value.is_graph_output() + sum(reads_contents(*use) for use in value.uses())
 
 
 def node_dtype(node: ir.Node) -> ir.DataType | None:

@@ -44,7 +44,8 @@ class Site:
     @property
     def epsilons(self) -> str:
         """The epsilons that are set, as text."""
-        values = zip(spec.EPSILONS, self.attributes.epsilons, strict=True)
+        names = (*spec.EPSILONS, "min_product")
+        values = ((name, getattr(self.attributes, name, 0)) for name in names)
         return " ".join(f"{name}={value:g}" for name, value in values if value) or "no epsilon"
 
     def __str__(self) -> str:

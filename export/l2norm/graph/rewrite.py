@@ -1,29 +1,21 @@
-"""Replaces what the matcher found, and removes what that leaves unused."""
+"""Writes the nodes for what the matcher found."""
 
-from collections import ChainMap
-from collections.abc import Sequence
-from functools import reduce
-from typing import Any
+from dataclasses import replace
+from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
 
 from l2norm import spec
-from l2norm.graph.fallback import STYLE, Style
+from l2norm.graph.editor import Editor
+from l2norm.graph.fallback import STYLE, Expansion, Style
+from l2norm.graph.match.cosines import AllPairs, Cosine
+from l2norm.graph.match.dots import Operand, labelled, product_labels
 from l2norm.graph.match.facts import Fact, is_unnamed, likely
 from l2norm.graph.match.scales import Match
 from l2norm.graph.match.survey import Survey
-from l2norm.graph.nodes import (
-    STANDARD_DOMAINS,
-    Names,
-    in_order,
-    node_attributes,
-    node_name,
-    reads_only_shape,
-    subgraphs,
-    top_graphs,
-)
-from l2norm.graph.quantised import keep_out_of_8_bits
+from l2norm.graph.nodes import node_attributes, node_name, reads_contents
+from l2norm.graph.opset import standard_opset
 
 
 def annotate(value: ir.Value, like: Fact) -> bool:
@@ -39,103 +31,105 @@ def annotate(value: ir.Value, like: Fact) -> bool:
 
 
 class Rewriter:
-    """Works backwards, so that one sweep both rewrites and removes."""
+    """Applies a survey to its model."""
 
     def __init__(self, model: ir.Model, survey: Survey) -> None:
-        self._model = model
+        self.notes: list[str] = []
+        self._opset = standard_opset(model)
         self._survey = survey
-        self._released: dict[ir.Value, None] = {}  # values that have lost a use
-        self._rewritten: set[ir.Node] = set()
-        self._names = Names(model)
+        self._facts = survey.facts
+        self._editor = Editor(model, survey.facts)
 
     def run(self) -> set[ir.Node]:
-        """Apply every match and return the nodes of our domain that were made."""
-        for graph in top_graphs(self._model):
-            for node in reversed(list(in_order(graph))):
-                if self._is_left_over(node):
-                    self._set_inputs(node, ())
-                    assert node.graph is not None
-                    node.graph.remove(node)
-                elif node in self._survey.matches:
-                    self._rewrite(node, self._survey.matches[node])
-            self._unshadow(graph, ChainMap())
-        keep_out_of_8_bits(self._released, self._names)
-        for value in self._released:
-            if value.is_initializer() and not _is_used(value) and not value.is_graph_input():
-                assert value.graph is not None
-                del value.graph.initializers[value.name or ""]
-        return self._rewritten
+        """Returns the nodes that were made or changed."""
+        survey = self._survey
+        writers = {node: partial(self._rewrite, node, m) for node, m in survey.matches.items()}
+        for node, plan in survey.dots.items():
+            writers[node] = partial(self._dot, node, plan)
+        self._editor.run(writers)
+        return self._editor.written
 
-    def _unshadow(self, graph: ir.Graph, outer: ChainMap[str | None, None]) -> None:
-        """A body may reuse an outer value's name, and our node in it may now need that value."""
-        names = outer.new_child()
-        for value in (*graph.inputs, *graph.initializers.values()):
-            if value.name in outer:
-                value.name = self._names.fresh(f"{value.name}")
-            names[value.name] = None
-        for node in graph:
-            for body in subgraphs(node):
-                self._unshadow(body, names)
-            names.update((output.name, None) for output in node.outputs)
+    def _rewrite(self, last: ir.Node, match: Match) -> ir.Value:
+        insert, facts = self._editor.insert, self._facts
+        self._redirect_shape_readers(match)
+        if (repeat := match.repeat) is None:
+            y = self._normalise(match)
+        else:
+            rows, repeats = (value for value in repeat.inputs if value is not None)
+            labels = product_labels(len(facts[match.x].shape or ()))
+            x = self._editor.arrange(labelled(rows, labels, facts), labels)
+            y = self._normalise(replace(match, x=x))
+            if facts[x].shape != facts[match.x].shape:
+                y = insert(repeat.op_type, y, repeats)
+                self.notes.append(f"{node_name(last)!r} normalises its rows before repeating them.")
+        return reduce(partial(insert, "Mul"), match.other_factors, y)
 
-    def _is_left_over(self, node: ir.Node) -> bool:
-        is_pure = node.domain in (*STANDARD_DOMAINS, spec.DOMAIN) or (
-            node.op_identifier() in self._model.functions
-        )
-        return (
-            is_pure
-            and any(output in self._released for output in node.outputs)
-            and not any(map(_is_used, node.outputs))
-            and not any(subgraphs(node))
-        )
-
-    def _set_inputs(self, node: ir.Node, inputs: Sequence[ir.Value]) -> None:
-        self._released.update((value, None) for value in node.inputs if value is not None)
-        node.resize_inputs(len(inputs))
-        for position, value in enumerate(inputs):
-            node.replace_input_with(position, value)
-
-    def _rewrite(self, last: ir.Node, match: Match) -> None:
-        """The chain's last node is reused, so its output keeps its name, uses and metadata."""
-
-        def insert(op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-            node = ir.node(op_type, inputs, attributes, metadata_props=dict(last.metadata_props))
-            last.prepend(self._names.give(node, node_name(last)))
-            return node.outputs[0]
-
+    def _normalise(self, match: Match) -> ir.Value:
+        insert = self._editor.insert
         x = insert("Cast", match.x, to=int(match.dtype)) if match.is_cast else match.x
         scales = list(match.scales)
         constant = np.array(match.coefficient, match.dtype.numpy())
         if constant != 1:
             scales.insert(0, insert("Constant", value=ir.tensor(constant, match.dtype)))
-        inputs = [x, reduce(lambda a, b: insert("Mul", a, b), scales)] if scales else [x]
-        node = last
-        last.attributes.clear()
-        if match.other_factors:
-            y = insert("Identity", match.x)
-            node = y.producer() or last
-            for factor in match.other_factors[:-1]:
-                y = insert("Mul", y, factor)
-            last.op_type = "Mul"
-            self._set_inputs(last, (y, match.other_factors[-1]))
-        node.domain, node.version = spec.DOMAIN, None
-        node.op_type = spec.SCALED_FORWARD if scales else spec.FORWARD
-        style = match.style | Style.SCALE_BROADCASTS
-        attributes = {**node_attributes(match.attributes, match.stash), STYLE: style.value}
-        node.attributes.update((a.name, a) for a in ir.convenience.convert_attributes(attributes))
-        self._set_inputs(node, inputs)
-        node.outputs[0].dtype = match.dtype
-        like = self._survey.facts[match.x]
-        self._survey.facts.add_input(node.outputs[0], match.dtype, like.shape, [like])
-        self._rewritten.add(node)
-        self._redirect_shape_readers(match)
+        inputs = [x, reduce(partial(insert, "Mul"), scales)] if scales else [x]
+        attributes = node_attributes(match.attributes, match.stash)
+        attributes[STYLE] = (match.style | Style.SCALE_BROADCASTS).value
+        op_type = spec.SCALED_FORWARD if scales else spec.FORWARD
+        if not self._facts[x].is_constant:
+            y = insert(op_type, *inputs, **attributes)
+            y.dtype = match.dtype  # which may be known only from the chain
+            return y
+        # Runtimes fold standard operators on a constant at load, but would run ours on each call.
+        node = ir.node(op_type, [], attributes, outputs=[ir.val("y", match.dtype)])
+        expansion = Expansion([node], node.attributes, self._opset)
+        [y] = expansion.build(inputs, for_any_type=False)
+        for step in expansion.nodes:
+            self._editor.adopt(step)
+        return y
+
+    def _dot(self, last: ir.Node, plan: Cosine | AllPairs) -> ir.Value:
+        result = self._cosine(plan) if isinstance(plan, Cosine) else self._all_pairs(last, plan)
+        dtype = self._facts[last.outputs[0]].dtype
+        if dtype is None or dtype == self._facts[plan.dot.a.value].dtype:
+            return result
+        return self._editor.insert("Cast", result, to=int(dtype))  # a 16-bit sum in float32
+
+    def _cosine(self, plan: Cosine) -> ir.Value:
+        (a, b, result), editor = plan.dot, self._editor
+        attributes = {**node_attributes(plan.attributes, plan.stash), STYLE: plan.style.value}
+        cosine = editor.insert(spec.COSINE, a.value, editor.arrange(b, a.labels), **attributes)
+        span = spec.axis_span(plan.attributes.axes, len(a.labels))
+        kept = (None,) * len(span) * plan.attributes.keepdims
+        labels = (*a.labels[: span.start], *kept, *a.labels[span.stop :])
+        return editor.arrange(Operand(cosine, labels), result)
+
+    def _all_pairs(self, last: ir.Node, plan: AllPairs) -> ir.Value:
+        dot, arrange = plan.dot, self._editor.arrange
+        [summed], sides = dot.summed, [dot.a, dot.b]
+        for position, match in enumerate(plan.pending):
+            if match:
+                x, labels = sides[position]
+                attributes = replace(match.attributes, axes=(labels.index(summed),))
+                y = self._normalise(replace(match, x=x, attributes=attributes))
+                sides[position] = Operand(y, labels)
+        # Runtimes prepare a constant on the right once, at load.
+        a, b = sorted(sides, key=lambda side: self._facts[side.value].is_constant)
+        row, column = (
+            next((label for label in dot.result[::-1] if label in own.axes - other.axes), None)
+            for own, other in ((a, b), (b, a))
+        )
+        batch = [label for label in dot.result if label in (a.axes | b.axes) - {row, column}]
+        left, right = arrange(a, [*batch, row, summed]), arrange(b, [*batch, summed, column])
+        self.notes.append(f"{node_name(last)!r} compares all pairs of rows with a MatMul.")
+        product = self._editor.insert("MatMul", left, right)
+        return arrange(Operand(product, (*batch, row, column)), dot.result)
 
     def _redirect_shape_readers(self, match: Match) -> None:
-        """The unscaled outputs are going, and x has their shape."""
+        """The unscaled outputs are going, and x has their shape and type."""
         absorbed = match.absorbed
         while absorbed is not None:
             for user, position in absorbed.uses():
-                if reads_only_shape(user):
+                if not reads_contents(user, position):
                     user.replace_input_with(position, match.x)
             producer = absorbed.producer()
             assert producer is not None
@@ -143,7 +137,3 @@ class Rewriter:
                 absorbed = earlier.absorbed
             else:  # one of our nodes, or a copy of its output
                 absorbed = None if producer.domain == spec.DOMAIN else producer.inputs[0]
-
-
-def _is_used(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()

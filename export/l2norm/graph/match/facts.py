@@ -143,14 +143,7 @@ def _fill(data: np.ndarray | None) -> float | None:
 
 def broadcast_dims(a: Sequence[Any], b: Sequence[Any]) -> tuple[Dim | None, ...]:
     """The sizes of a broadcast result, with None where they are not known."""
-
-    def larger(x: Dim | None, y: Dim | None) -> Dim | None:
-        if likely(x) == likely(y) or 1 in (x, y):
-            return y if x == 1 else x
-        return next((dim for dim in (x, y) if isinstance(dim, int)), None)
-
-    rank = max(len(a), len(b))
-    return tuple(map(larger, (1,) * (rank - len(a)) + (*a,), (1,) * (rank - len(b)) + (*b,)))
+    return spec.broadcast_shape(a, b, key=likely)
 
 
 def _reshaped(source: Shape | None, target: Sequence[Any], keep_zero: bool) -> tuple[Any, ...]:
@@ -236,7 +229,7 @@ class Facts:
             with naming(node):
                 shape_rule, ours = (
                     spec.OPERATORS[node.op_type].output_shapes,
-                    attributes_from(attributes),
+                    attributes_from(node.op_type, attributes),
                 )
                 shapes = shape_rule([fact.shape for fact in inputs], ours)
             for output, shape in zip(node.outputs, shapes, strict=True):

@@ -37,7 +37,7 @@ def _positions(axes: Iterable[int], rank: int) -> list[int]:
     return sorted({axis % rank for axis in axes})
 
 
-def _einsum_labels(equation: str, ranks: Sequence[int]) -> list[list[str | int]]:
+def einsum_labels(equation: str, ranks: Sequence[int]) -> list[list[str | int]]:
     """A label for each axis of each operand, and of the result. An ellipsis gives numbers."""
     left, arrow, result = equation.replace(" ", "").partition("->")
     terms = left.split(",")
@@ -89,8 +89,8 @@ class Layout:
     def _with(self, axes: Iterable[Axis]) -> "Layout":
         return Layout(self.x, self.x_shape, tuple(axes))
 
-    def _long(self, sources: Iterable[int]) -> tuple[int, ...]:
-        """An axis of length 1 may be anywhere."""
+    def long(self, sources: Iterable[int]) -> tuple[int, ...]:
+        """These axes of x, without those of length 1, which may be anywhere."""
         return tuple(source for source in sources if self.x_shape[source] != 1)
 
     def _need_rank(self) -> None:
@@ -121,7 +121,7 @@ class Layout:
 
     def contract(self, equation: str, operands: int) -> tuple["Layout", frozenset[int]]:
         """As `reduce`, for an Einsum whose operands all have this layout."""
-        first, *others, result = _einsum_labels(equation, [len(self.axes)] * operands)
+        first, *others, result = einsum_labels(equation, [len(self.axes)] * operands)
         if any(other != first for other in others):
             raise MismatchError("an Einsum is not a plain sum of squares")
         return self.reduce(_left_out(first, result), keep=False)
@@ -130,7 +130,7 @@ class Layout:
         """The layout for a Mul that does what an Einsum does with this operand and another."""
         ranks = [other_rank] * 2
         ranks[position] = len(self.axes)
-        *terms, result = _einsum_labels(equation, ranks)
+        *terms, result = einsum_labels(equation, ranks)
         if result != terms[1 - position]:
             raise MismatchError("an Einsum does more than multiply by the norm")
         return self.unsqueeze(_left_out(result, terms[position]))
@@ -172,7 +172,7 @@ class Layout:
         if likely(size) == likely(axis.size):
             return axis
         # An axis of x grows only if it happens to have length 1, so its contents are now unknown.
-        return Axis(axis.sources, None) if self._long(axis.sources) else Axis((), size)
+        return Axis(axis.sources, None) if self.long(axis.sources) else Axis((), size)
 
     def tile(self, repeats: Sequence[Any] | None) -> "Layout":
         """The layout after Tile, which broadcasts if it repeats only axes of length 1."""
@@ -189,7 +189,7 @@ class Layout:
         failure = MismatchError("a Reshape mixes the axes, or its shape is not known")
         if shape is None or any(axis.is_repeated for axis in self.axes):
             raise failure
-        sources = list(self._long(source for axis in self.axes for source in axis.sources))
+        sources = list(self.long(source for axis in self.axes for source in axis.sources))
         open_axes = [position for position, size in enumerate(shape) if size != 1]
         groups: dict[int, tuple[int, ...]] = {}
         for end in (0, -1):
@@ -225,7 +225,7 @@ class Layout:
             self.x is other.x
             and self.sizes == other.sizes
             and all(
-                self._long(ours.sources) == self._long(theirs.sources)
+                self.long(ours.sources) == self.long(theirs.sources)
                 for ours, theirs in zip(self.axes, other.axes, strict=True)
             )
         )
@@ -236,8 +236,8 @@ class Layout:
             raise MismatchError("the result has more axes than the input")
         padded = (_UNIT,) * (len(self.axes) - len(norm.axes)) + norm.axes
         for ours, theirs in zip(self.axes, padded, strict=True):
-            sources = self._long(ours.sources)
-            if self._long(theirs.sources) != (() if summed.issuperset(sources) else sources):
+            sources = self.long(ours.sources)
+            if self.long(theirs.sources) != (() if summed.issuperset(sources) else sources):
                 raise MismatchError("the norm is broadcast along other axes than it was taken over")
             if likely(theirs.size) not in (1, likely(ours.size)) or theirs.size is None:
                 raise MismatchError("the norm is expanded to a shape that may not be the input's")
@@ -250,7 +250,7 @@ class Layout:
         return span
 
     def _covers(self, summed: frozenset[int], axis: Axis) -> bool:
-        return summed.issuperset(self._long(axis.sources) or axis.sources)
+        return summed.issuperset(self.long(axis.sources) or axis.sources)
 
     def spell(self, span: range, came_from_end: bool | None) -> tuple[int, ...]:
         """The `axes` attribute. Unless the rank is certain, it counts as the chain did."""

@@ -17,7 +17,7 @@ from l2norm.graph.match.norms import DIFFERENT_NORMS, MAX_FACTORS, Flawed, Norm
 from l2norm.graph.match.reasons import MismatchError, other_formula, other_order
 from l2norm.graph.match.rules import FLOAT_TYPES, Step, Tracer
 from l2norm.graph.match.scales import Match, is_normal
-from l2norm.graph.nodes import CASTS, attributes_from, made_by, naming, reads_only_shape, stash_type
+from l2norm.graph.nodes import CASTS, attributes_from, count_readers, made_by, naming, stash_type
 
 
 class _Product(NamedTuple):
@@ -28,7 +28,7 @@ class _Product(NamedTuple):
     divisor: float = 1.0
 
 
-def _as_attribute(epsilon: float) -> float:
+def as_float32(epsilon: float) -> float:
     """The shortest decimal that gives the same float32."""
     with np.errstate(over="ignore"):
         stored = np.float32(epsilon)
@@ -37,8 +37,11 @@ def _as_attribute(epsilon: float) -> float:
     return float(str(stored))
 
 
-def _count_readers(value: ir.Value) -> int:
-    return value.is_graph_output() + sum(not reads_only_shape(use.node) for use in value.uses())
+def stored_epsilons(norm: Norm, stash: ir.DataType) -> list[float]:
+    """A norm's epsilons as attributes, without the zero guard of our own fallback."""
+    if norm.min_norm == 2.0 ** ZERO_GUARD_LOG2[stash] and not norm.norm_epsilon:
+        norm = replace(norm, min_norm=0.0)
+    return list(map(as_float32, norm.epsilons))
 
 
 class Matcher:
@@ -49,9 +52,9 @@ class Matcher:
         self._facts = facts
         self._tracer = tracer
         self._trainable = trainable
-        self._normalised: dict[ir.Value | None, Match | None] = {}
+        self.normalised: dict[ir.Value | None, Match | None] = {}
         self._may_be_scale: dict[ir.Value, list[ir.Node]] = defaultdict(list)
-        self._count_readers = cache(_count_readers)
+        self._count_readers = cache(count_readers)
 
     def match(self, node: ir.Node, step: Step) -> Match | None:
         """What can replace a standard node. A near miss goes into `refusals`."""
@@ -62,7 +65,10 @@ class Matcher:
             self.refusals[node] = str(mismatch)
         except ArithmeticError:
             self.refusals[node] = "its constants are out of range"
-        self._normalised[step.output] = match or self._passed_on(step)
+        self.normalised[step.output] = match or self._passed_on(step)
+        if match and self._facts[match.x].is_constant:
+            self.refusals[node] = "its input is a constant, which runtimes normalise once at load"
+            return None
         return match
 
     def _passed_on(self, step: Step) -> Match | None:
@@ -74,8 +80,10 @@ class Matcher:
 
     def _read_only_by(self, step: Step, y: ir.Value | None) -> Match | None:
         """The match that gives y, if no other node needs y's values."""
-        match = self._normalised.get(y)
+        match = self.normalised.get(y)
         if match is None or y is None or y.graph is not step.output.graph:
+            return None
+        if self._facts[match.x].is_constant:
             return None
         return match if self._count_readers(y) == 1 else None
 
@@ -84,13 +92,13 @@ class Matcher:
         x, y = node.inputs[0], node.outputs[0]
         layout, dtype = self._tracer.view(x).layout, self._facts[y].dtype
         with naming(node):
-            attributes = attributes_from(values)
+            attributes = attributes_from(node.op_type, values)
             if layout.has_rank and not layout.x.is_rank_doubtful:
                 spec.axis_span(attributes.axes, len(layout.axes))
-        self._normalised[y] = None
+        self.normalised[y] = None
         if x is not None and dtype is not None and dtype in FLOAT_TYPES:
             stash = ir.DataType(values.get("stash_type", stash_type(dtype)))
-            self._normalised[y] = Match(x, attributes, dtype, stash, layout, style_of(node))
+            self.normalised[y] = Match(x, attributes, dtype, stash, layout, style_of(node))
 
     def _match(self, node: ir.Node, step: Step) -> Match | None:
         operands = [value for value in step.inputs if value is not None]
@@ -193,17 +201,13 @@ class Matcher:
             dtype = ir.DataType.FLOAT  # which is what it gives for any input
         if dtype is None or dtype not in FLOAT_TYPES:
             raise MismatchError(f"its type is {dtype or 'unknown'}, which the operator lacks")
-        if self._facts[x].is_constant:
-            raise MismatchError("its input is a constant, which runtimes normalise once at load")
         if norm.replaces_zero and self._trainable:
             raise MismatchError("its Where gives a zero row another gradient than the operator's")
         if not is_normal(coefficient := norm.coefficient / numerator.divisor, dtype):
             raise MismatchError(f"its scale {coefficient:g} does not fit its type")
         stash = stash_type(ir.DataType.DOUBLE if norm.in_double else dtype)
-        if norm.min_norm == 2.0 ** ZERO_GUARD_LOG2[stash] and not norm.norm_epsilon:
-            norm = replace(norm, min_norm=0.0)  # written by unfuse
         axes = layout.spell(span, norm.from_end)
-        attributes = spec.Attributes(axes, *map(_as_attribute, norm.epsilons))
+        attributes = spec.Attributes(axes, *stored_epsilons(norm, stash))
         style = norm.style
         if step.op_type == "Mul":
             style |= Style.MULTIPLIES_BY_INVERSE
@@ -211,7 +215,8 @@ class Matcher:
             style |= Style.SCALES_BY_MUL
         elif norm.factors or norm.coefficient != 1:
             style |= Style.SCALES_THE_NORM
-        match = Match(x, attributes, dtype, stash, layout, style, coefficient, is_cast=is_cast)
+        match = Match(x, attributes, dtype, stash, layout, style, coefficient)
+        match = replace(match, is_cast=is_cast, reduction=norm.reduction)
         for factor in (*norm.factors, *numerator.factors):
             scaled = match.times(factor, self._facts)
             match = scaled or replace(match, other_factors=(*match.other_factors, factor))

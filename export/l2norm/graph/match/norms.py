@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from l2norm.graph.fallback import Style
 from l2norm.graph.match.constants import rounded
+from l2norm.graph.match.facts import Fact
 from l2norm.graph.match.layout import Layout
 from l2norm.graph.match.reasons import MismatchError, other_formula
 
@@ -69,6 +70,7 @@ class Norm:
     replaces_zero: bool = False  # the chain has another value on zero rows, which cannot matter
     in_double: bool = False
     style: Style = Style.PLAIN
+    reduction: Fact | None = None  # the first sum, which reads all of x
     from_end: bool | None = None  # whether the reduction's axes are negative, if it lists any
 
     @property

@@ -5,7 +5,8 @@ Every value is a View of some tensor, if only of itself. It may also be a Power 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import permutations
@@ -19,7 +20,7 @@ from l2norm.graph.match.facts import Attributes, Fact, Facts, is_unnamed, likely
 from l2norm.graph.match.layout import Layout
 from l2norm.graph.match.norms import MEAN, TEST_MISUSED, Flawed, Form, Norm, Power, Threshold, View
 from l2norm.graph.match.reasons import MismatchError, fixable, other_order
-from l2norm.graph.nodes import CASTS, MOVES, RESHAPES, made_by
+from l2norm.graph.nodes import CASTS, MOVES, RESHAPES, STANDARD_DOMAINS, made_by, reads_contents
 
 FLOAT_TYPES = frozenset(map(ir.DataType, spec.TYPES.values()))
 REDUCTIONS = frozenset(
@@ -55,11 +56,13 @@ def _holds_exactly(wide: ir.DataType | None, narrow: ir.DataType | None) -> bool
 class Tracer:
     """Give it the nodes in topological order."""
 
-    def __init__(self, facts: Facts) -> None:
+    def __init__(self, facts: Facts, function_graphs: Container[ir.Graph]) -> None:
         self._facts = facts
+        self._function_graphs = function_graphs
         self._views: dict[ir.Value | None, View] = {}
         self._powers: dict[ir.Value | None, Power] = {}
         self.forms: dict[ir.Value | None, Form] = {}
+        self._reductions: dict[Fact | None, list[ir.Value]] = defaultdict(list)
         self._layouts: dict[Fact, Layout] = {}  # the shapes of values whose rank is unknown
         self._rules: dict[str, Callable[[Step], Form]] = {
             "Abs": lambda step: self._norm(step.inputs[0]).at_least(0),
@@ -99,6 +102,26 @@ class Tracer:
         rank = len(self.view(einsum.inputs[1 - position]).layout.axes)
         layout = norm.layout.spread(einsum.attributes["equation"], position, rank)
         return replace(norm, layout=layout)
+
+    def is_needed_beyond(self, reduction: Fact | None, ends: Container[ir.Node]) -> bool:
+        """Whether a sum of squares must still be computed once these nodes no longer read it."""
+        values = list(dict.fromkeys(self._reductions[reduction]))
+        seen = set(values)
+        for value in values:
+            if value.is_graph_output() and value.graph not in self._function_graphs:
+                return True
+            for reader, position in value.uses():
+                if (
+                    reader in ends
+                    or not reads_contents(reader, position)
+                    or reader.outputs[0] in seen
+                ):
+                    continue
+                if reader.outputs[0] not in self.forms and reader.domain in STANDARD_DOMAINS:
+                    return True
+                seen.add(reader.outputs[0])
+                values += [reader.outputs[0]] if reader.outputs[0] in self.forms else []
+        return False
 
     def forget(self, value: ir.Value) -> None:
         """A function's values are traced afresh for each call."""
@@ -289,6 +312,8 @@ class Tracer:
             norm = replace(summand, layout=layout, summed=summed | summand.summed)
         else:
             norm = Norm(layout, summed, 2, coefficient=summand.coefficient, style=summand.style)
+            norm = replace(norm, reduction=self._facts[step.output])
+            self._reductions[norm.reduction].append(step.output)
             if summand.offset and terms is None:
                 raise MismatchError("an epsilon is added to a number of squares that is not fixed")
             norm = norm.plus(summand.offset * (terms or 0))

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.graph.fallback import Style
-from l2norm.graph.match.facts import Facts
+from l2norm.graph.match.facts import Fact, Facts
 from l2norm.graph.match.layout import Layout
 from l2norm.graph.match.norms import MAX_FACTORS
 from l2norm.graph.nodes import made_by
@@ -34,6 +34,13 @@ class Match:
     other_factors: tuple[ir.Value, ...] = ()
     absorbed: ir.Value | None = None  # the output before the last scale, no longer needed
     is_cast: bool = False  # x must first be cast to `dtype`
+    repeat: ir.Node | None = None  # the Expand or Tile that makes x, and can come last instead
+    reduction: Fact | None = field(default=None, compare=False)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the output is the normalised x and no more."""
+        return self.coefficient == 1 and not (self.scales or self.other_factors or self.is_cast)
 
     def times_constant(self, value: ir.Value, facts: Facts, exponent: int) -> "Match | None":
         """With value ** exponent in the coefficient, if the value is one known number."""

@@ -1,7 +1,9 @@
 """Takes the matcher through a model: into each body, and into a function once for each call."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -9,17 +11,20 @@ import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.errors import L2NormError
-from l2norm.graph.match.facts import Attributes, Facts
+from l2norm.graph.match.cosines import CosineFinder
+from l2norm.graph.match.dots import repeated_rows
+from l2norm.graph.match.facts import Attributes, Fact, Facts
 from l2norm.graph.match.lookout import Lookout
 from l2norm.graph.match.matcher import Matcher
 from l2norm.graph.match.rules import Step, Tracer
 from l2norm.graph.match.scales import Match
-from l2norm.graph.nodes import STANDARD_DOMAINS, node_name, subgraphs
+from l2norm.graph.nodes import CASTS, STANDARD_DOMAINS, node_name, subgraphs
 from l2norm.graph.opset import standard_opset
 
 INPUT_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 # Control-flow operator -> how many of its body's outputs come before its own.
 _CONTROL_FLOW = {"If": 0, "Loop": 1, "Scan": 0}
+_SHARED_NORM = "something else reads its norm, so one node would add work"
 
 
 def _is_parameter(initializer: ir.Value, tensor: ir.TensorProtocol) -> bool:
@@ -67,7 +72,7 @@ class Survey:
         self.facts = Facts(standard_opset(model), model.graph.inputs)
         self._model = model
         self._trainable = trainable
-        self._tracer = Tracer(self.facts)
+        self._tracer = Tracer(self.facts, {function.graph for function in model.functions.values()})
         self._matcher = Matcher(self.facts, self._tracer, trainable)
         self._lookout = Lookout(self.facts)
         self._first_outcomes: dict[ir.Node, Match | None] = {}
@@ -75,6 +80,22 @@ class Survey:
         self.refusals = self._matcher.refusals
         self.ambiguous: set[ir.Function] = set()  # their calls need different rewrites
         self._walk(model.graph, {}, None)
+        if not trainable:  # where the gradient node makes up for a second sum
+            self._leave_shared_norms()
+        finder = CosineFinder(self.facts, self._tracer, self._matcher.normalised, trainable)
+        self.dots = dict(finder.find(model.graph))
+
+    def _leave_shared_norms(self) -> None:
+        """Our node would sum the squares a second time, which is slower than the chain."""
+        ends: dict[Fact | None, set[ir.Node]] = defaultdict(set)
+        for node, match in self.matches.items():
+            ends[match.reduction].add(node)
+        for reduction, nodes in ends.items():
+            if self._tracer.is_needed_beyond(reduction, nodes):
+                for node in nodes:
+                    self._matcher.normalised[node.outputs[0]] = None
+                    if not self.matches.pop(node).absorbed:
+                        self.refusals[node] = _SHARED_NORM
 
     def _walk(self, graph: ir.Graph, bound: Attributes, function: ir.Function | None) -> None:
         for value in graph.initializers.values():
@@ -95,10 +116,20 @@ class Survey:
             else:
                 with _blaming(node, self._model):
                     match = self._visit(node, _resolve(node, bound))
+                    if function is None:  # whose shapes would depend on the call
+                        match = self._before_repeating(node) or match
                 if match:
                     self.matches[node] = match
                 if function is not None and self._first_outcomes.setdefault(node, match) != match:
                     self.ambiguous.add(function)
+
+    def _before_repeating(self, node: ir.Node) -> Match | None:
+        """A chain, or one of our nodes, whose input only repeats the rows of a smaller tensor."""
+        match = self._matcher.normalised.get(node.outputs[0]) if node.outputs else None
+        if match is None or node.op_type in ("Identity", *CASTS) or self.facts[match.x].is_constant:
+            return None
+        repeat = repeated_rows(match.x, match.attributes.axes, self.facts)
+        return replace(match, repeat=repeat) if repeat else None
 
     def _add_initializer(self, value: ir.Value) -> None:
         tensor = value.const_value

@@ -1,0 +1,122 @@
+"""Replaces nodes in a model, and removes what that leaves unused."""
+
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from l2norm import spec
+from l2norm.graph.match.dots import Operand
+from l2norm.graph.match.facts import Facts
+from l2norm.graph.nodes import STANDARD_DOMAINS, Names, in_order, node_name, subgraphs, top_graphs
+from l2norm.graph.quantised import keep_out_of_8_bits
+
+
+class Editor:
+    """Works backwards, so that one sweep both rewrites and removes."""
+
+    def __init__(self, model: ir.Model, facts: Facts) -> None:
+        self.facts = facts
+        self.written: set[ir.Node] = set()
+        self._model = model
+        self._released: dict[ir.Value, None] = {}  # values that have lost a use
+        self._names = Names(model)
+        self._last: ir.Node
+
+    def run(self, writers: Mapping[ir.Node, Callable[[], ir.Value]]) -> None:
+        """Each writer inserts nodes that compute its node's output in another way."""
+        for graph in top_graphs(self._model):
+            for node in reversed(list(in_order(graph))):
+                if self._is_left_over(node):
+                    self._remove(node)
+                elif node in writers:
+                    self._last = node
+                    self._take_over(writers[node]())
+            self._unshadow(graph, ChainMap())
+        keep_out_of_8_bits(self._released, self._names)
+        for value in self._released:
+            if value.is_initializer() and not _is_used(value) and not value.is_graph_input():
+                assert value.graph is not None
+                del value.graph.initializers[value.name or ""]
+
+    def insert(self, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        """Add a node, of our domain or a standard one, before the node that is being replaced."""
+        domain = spec.DOMAIN if op_type in spec.OPERATORS else ""
+        return self.adopt(ir.node(op_type, inputs, attributes, domain=domain))
+
+    def adopt(self, node: ir.Node) -> ir.Value:
+        """As `insert`, for a node that is made already."""
+        node.metadata_props.update(self._last.metadata_props)
+        self._last.prepend(self._names.give(node, node_name(self._last)))
+        self.facts.add_node(node, {name: a.value for name, a in node.attributes.items()})
+        self.written.add(node)
+        return node.outputs[0]
+
+    def arrange(self, operand: Operand, labels: Sequence[Hashable]) -> ir.Value:
+        """The operand with its axes at these labels, and axes of length 1 at the others."""
+        value, own = operand
+        wanted = tuple(label if label in operand.axes else None for label in labels)
+        if own == wanted:
+            return value
+        present, order = ([label for label in side if label is not None] for side in (own, wanted))
+        value = self._with_units("Squeeze", value, own)
+        if present != order:
+            value = self.insert("Transpose", value, perm=list(map(present.index, order)))
+        return self._with_units("Unsqueeze", value, wanted)
+
+    def _with_units(self, op_type: str, value: ir.Value, labels: Sequence[Hashable]) -> ir.Value:
+        if not (axes := [axis for axis, label in enumerate(labels) if label is None]):
+            return value
+        return self.insert(op_type, value, self.insert("Constant", value=ir.tensor(axes)))
+
+    def _take_over(self, result: ir.Value) -> None:
+        """The old node takes the form of the new one, and so keeps its name, uses and metadata."""
+        last, new = self._last, result.producer()
+        assert new is not None
+        last.domain, last.op_type, last.version = new.domain, new.op_type, None
+        last.attributes.clear()
+        last.attributes.update(new.attributes)
+        self._set_inputs(last, [value for value in new.inputs if value is not None])
+        if result.dtype is not None:
+            last.outputs[0].dtype = result.dtype
+        self._remove(new)
+        self.written.add(last)
+
+    def _remove(self, node: ir.Node) -> None:
+        self._set_inputs(node, ())
+        assert node.graph is not None
+        node.graph.remove(node)
+
+    def _unshadow(self, graph: ir.Graph, outer: ChainMap[str | None, None]) -> None:
+        """A body may reuse an outer value's name, and our node in it may now need that value."""
+        names = outer.new_child()
+        for value in (*graph.inputs, *graph.initializers.values()):
+            if value.name in outer:
+                value.name = self._names.fresh(f"{value.name}")
+            names[value.name] = None
+        for node in graph:
+            for body in subgraphs(node):
+                self._unshadow(body, names)
+            names.update((output.name, None) for output in node.outputs)
+
+    def _is_left_over(self, node: ir.Node) -> bool:
+        is_pure = node.domain in (*STANDARD_DOMAINS, spec.DOMAIN) or (
+            node.op_identifier() in self._model.functions
+        )
+        return (
+            is_pure
+            and any(output in self._released for output in node.outputs)
+            and not any(map(_is_used, node.outputs))
+            and not any(subgraphs(node))
+        )
+
+    def _set_inputs(self, node: ir.Node, inputs: Sequence[ir.Value]) -> None:
+        self._released.update((value, None) for value in node.inputs if value is not None)
+        node.resize_inputs(len(inputs))
+        for position, value in enumerate(inputs):
+            node.replace_input_with(position, value)
+
+
+def _is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()

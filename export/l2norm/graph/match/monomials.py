@@ -1,0 +1,106 @@
+"""Reads a value as a product of powers of norms and of other tensors."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from l2norm.graph.match.facts import Fact, Facts
+from l2norm.graph.match.norms import Norm
+from l2norm.graph.match.rules import FLOAT_TYPES, Tracer
+from l2norm.graph.nodes import CASTS, made_by
+
+_MAX_DEPTH = 8
+_LARGEST = 3.4e38  # exporters write this for "no upper bound"
+
+
+class Denominator(NamedTuple):
+    """The operator's d, of one tensor."""
+
+    x: Fact
+    epsilons: tuple[float, float, float]
+
+
+class Clamped(NamedTuple):
+    """max(the product of two denominators, least)."""
+
+    denominators: frozenset[Hashable]
+    least: float
+
+
+@dataclass(frozen=True)
+class Monomial:
+    """coefficient * the product of key ** power. A key is a value, a Denominator or a Clamped."""
+
+    coefficient: float = 1.0
+    powers: Mapping[Hashable, float] = field(default_factory=dict)
+    norms: tuple[Norm, ...] = ()  # where each Denominator came from
+    nodes: tuple[ir.Node, ...] = ()  # that compute the product from its keys
+
+    def __mul__(self, other: "Monomial") -> "Monomial":
+        keys = {**self.powers, **other.powers}
+        powers = {key: self.powers.get(key, 0) + other.powers.get(key, 0) for key in keys}
+        return Monomial(
+            self.coefficient * other.coefficient,
+            {key: power for key, power in powers.items() if power},
+            self.norms + other.norms,
+            self.nodes + other.nodes,
+        )
+
+    def __pow__(self, exponent: float) -> "Monomial":
+        powers = {key: power * exponent for key, power in self.powers.items()}
+        return Monomial(self.coefficient**exponent, powers, self.norms, self.nodes)
+
+    @property
+    def tensors(self) -> list[ir.Value]:
+        """The keys that are not norms. Empty unless each has the power 1."""
+        values = [key for key in self.powers if isinstance(key, ir.Value)]
+        return values if all(self.powers[value] == 1 for value in values) else []
+
+
+def read_monomial(value: ir.Value, facts: Facts, tracer: Tracer, depth: int = 0) -> Monomial:
+    """It looks inside the value's own node, and inside earlier ones only if they hold a norm."""
+    form, leaf = tracer.forms.get(value), Monomial(powers={value: 1})
+    if isinstance(form, Norm) and not form.factors and form.coefficient > 0:
+        key = Denominator(form.layout.x, form.epsilons)
+        return Monomial(form.coefficient, {key: form.exponent}, (form,))
+    if (fill := facts[value].fill) is not None and set(facts[value].shape or ()) <= {1}:
+        return Monomial(fill) if 0 <= fill < _LARGEST else leaf
+    copy = made_by(value, "Identity", *CASTS)
+    node = copy or made_by(value, "Clip", "Div", "Max", "Mul", "Pow", "Reciprocal", "Sqrt")
+    is_cast_sum = copy and copy.inputs[0] and made_by(copy.inputs[0], "ReduceSum")
+    if node is None or depth > _MAX_DEPTH or (depth and form is None and not is_cast_sum):
+        return leaf
+    if copy and facts[node.inputs[0]].dtype not in FLOAT_TYPES:
+        return leaf
+    inputs = [operand for operand in node.inputs[: 1 if copy else None] if operand is not None]
+    # Copies at the top do not count, so that a product behind a Cast is still looked into.
+    parts = [read_monomial(v, facts, tracer, depth + bool(depth or not copy)) for v in inputs]
+    result: Monomial | None = parts[0]
+    if node.op_type in ("Div", "Mul"):
+        result = parts[0] * parts[1] ** (1 if node.op_type == "Mul" else -1)
+    elif node.op_type in ("Pow", "Reciprocal", "Sqrt"):
+        exponent = {"Reciprocal": -1, "Sqrt": 0.5}.get(node.op_type) or facts[inputs[-1]].fill
+        is_positive = all(not isinstance(key, ir.Value) for key in parts[0].powers)
+        result = parts[0] ** exponent if exponent and is_positive else None
+    elif node.op_type == "Clip":
+        top = facts[node.inputs[2]].fill if len(node.inputs) > 2 and node.inputs[2] else _LARGEST
+        is_max = len(node.inputs) > 1 and node.inputs[1] is not None and (top or 0) >= _LARGEST
+        result = _larger(parts[0], parts[1]) if is_max else None
+    elif node.op_type == "Max":
+        result = (len(parts) == 2 and (_larger(*parts) or _larger(*parts[::-1]))) or None
+    return result * Monomial(nodes=(node,)) if result else leaf
+
+
+def _larger(a: Monomial, b: Monomial) -> Monomial | None:
+    """max(a, b), if a / b is a positive power of the product of two denominators."""
+    if not (a.coefficient and b.coefficient):  # an epsilon that was rounded to 0
+        return a if a.coefficient and not any(isinstance(k, ir.Value) for k in a.powers) else None
+    ratio = a * b**-1
+    exponent, *others = set(ratio.powers.values()) or {0}
+    is_product = [type(key) for key in ratio.powers] == [Denominator] * 2
+    if others or exponent <= 0 or not is_product or any(isinstance(k, ir.Value) for k in b.powers):
+        return None
+    clamped = Clamped(frozenset(ratio.powers), ratio.coefficient ** (-1 / exponent))
+    return b * Monomial(ratio.coefficient, {clamped: exponent}, a.norms, a.nodes)
