@@ -69,7 +69,6 @@ SPELLINGS = {
         Function(lambda x: cosine_similarity(x, x.flip(-1) + 1, dim=-1)),
         ROWS,
         {"min_norm": 1e-8},
-        sites=2,
     ),
     "divide": Spelling(Function(lambda x: x / x.norm(p=2, dim=-1, keepdim=True)), ROWS, {}),
     "divide_in_place": Spelling(Function(_in_place), ROWS, {}),

@@ -140,7 +140,7 @@ class CppHost:
         return self.create_raw(op, (Field * len(raw))(*raw), len(raw))
 
     def create_raw(self, op, fields, count):
-        stored = self.host.host_create(list(spec.OPERATORS).index(op), fields, count)
+        stored = self.host.host_create(spec.CUDA_OPERATORS.index(op), fields, count)
         self._check(bool(stored))
         return [field.read() for field in stored.contents.fields[: stored.contents.count]]
 

@@ -39,7 +39,7 @@ def _load_and_create(library):
     host.host.host_use_registry(ctypes.c_void_p(core.getPluginRegistry()))
 
     creators = [
-        lean.get_plugin_registry().get_creator(op, "1", spec.DOMAIN) for op in spec.OPERATORS
+        lean.get_plugin_registry().get_creator(op, "1", spec.DOMAIN) for op in spec.CUDA_OPERATORS
     ]
     bad = hosts.to_collection(lean, fields := [field("min_norm", "FLOAT32", -1)])
     refused = [creator.create_plugin("site", bad, lean.TensorRTPhase.BUILD) for creator in creators]
@@ -65,8 +65,8 @@ def test_the_registry_loads_the_library_and_its_fields_read_back(capfd):
             stored_with(axes=[1, 2], min_norm=[0.5]),
             None,
         )
-        for op in spec.OPERATORS
+        for op in spec.CUDA_OPERATORS
     }
     logged = capfd.readouterr().err
-    for op in spec.OPERATORS:
+    for op in spec.CUDA_OPERATORS:
         assert f"{op} layer 'site': min_norm must be finite" in logged

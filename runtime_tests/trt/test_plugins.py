@@ -124,7 +124,7 @@ def _fuzz(host_type, emulated, rounds):
     for _ in range(rounds):
         fields = [_random_field(rng) for _ in range(rng.randint(1, 3))]
         try:
-            stored = host.create(rng.choice(list(spec.OPERATORS)), fields)
+            stored = host.create(rng.choice(spec.CUDA_OPERATORS), fields)
         except hosts.RefusedError:
             stored = None
         assert stored == _expected(fields), fields

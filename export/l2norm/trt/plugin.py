@@ -144,4 +144,4 @@ class Creator(trt.IPluginCreatorV3One):  # type: ignore[name-defined]
 
 
 # The registry does not keep its creators alive.
-CREATORS = [Creator(op) for op in spec.OPERATORS]
+CREATORS = [Creator(op) for op in spec.CUDA_OPERATORS]

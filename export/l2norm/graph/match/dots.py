@@ -60,7 +60,9 @@ def read_dot(node: ir.Node, a: ir.Value, b: ir.Value, facts: Facts) -> Dot | Non
         axes = facts[node.inputs[1]].ints if len(node.inputs) > 1 and node.inputs[1] else given
         if axes is None or (not axes and node.attributes.get_int("noop_with_empty_axes")):
             return None
-        summed = {axis % len(every) - len(every) for axis in axes} or set(every)
+        if not all(-len(every) <= axis < len(every) for axis in axes):
+            return None
+        summed = {every[axis] for axis in axes} or set(every)
         keep = node.attributes.get_int("keepdims", 1)
         kept = [None if axis in summed else axis for axis in every if keep or axis not in summed]
         terms = [every, every, kept]
