@@ -13,7 +13,7 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from l2norm import ort
-from l2norm.errors import L2NormError
+from l2norm.errors import L2NormError, needs_extra
 from l2norm.graph import load_model, save_model
 from l2norm.training import step_format
 
@@ -63,6 +63,21 @@ def _running() -> Iterator[None]:
         raise L2NormError(f"ONNX Runtime cannot run this batch: {error}") from error
 
 
+def _session(
+    path: Path, sess_options: "onnxruntime.SessionOptions | None" = None, **arguments: Any
+) -> "onnxruntime.InferenceSession":
+    """With no memory pattern, whose one block would come on top of what the first step took."""
+    with needs_extra("cpu"):
+        import onnxruntime
+
+    options = sess_options or onnxruntime.SessionOptions()
+    callers, options.enable_mem_pattern = options.enable_mem_pattern, False
+    try:
+        return ort.session(path, options, **arguments)
+    finally:
+        options.enable_mem_pattern = callers
+
+
 class _Graph:
     """A session whose inputs are a batch, then part of the state."""
 
@@ -77,7 +92,7 @@ class _Graph:
         self.state = [name for name in inputs if name in state]
         self.outputs = [str(value.name) for value in model.graph.outputs]
         self.is_in_place = step_format.IN_PLACE in model.metadata_props
-        self.session: onnxruntime.InferenceSession = ort.session(path, **options)
+        self.session = _session(path, **options)
 
     def feeds(self, batch: tuple[ArrayLike, ...]) -> Arrays:
         if len(batch) != len(self.batch):
