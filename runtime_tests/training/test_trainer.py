@@ -102,14 +102,14 @@ def test_a_newer_operator_version_is_refused(tmp_path):
 
 
 def test_a_failed_save_keeps_the_earlier_checkpoint(tmp_path, monkeypatch):
-    def fill_the_disk(file, **arrays):
+    def fill_the_disk(file, array, **options):
         file.write(b"half")
         raise OSError("No space left on device")
 
     trainer, path = Trainer(FOLDER), tmp_path / "state"
     trainer.save(path)
     trainer.step(X, TARGET)
-    monkeypatch.setattr(np, "savez", fill_the_disk)
+    monkeypatch.setattr(np.lib.format, "write_array", fill_the_disk)
     with pytest.raises(L2NormError, match="No space"):
         trainer.save(path)
     assert list(tmp_path.iterdir()) == [path]
