@@ -78,6 +78,17 @@ def training(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def newest_torch(session: nox.Session) -> None:
+    """Exporting and the PyTorch op, on the newest PyTorch in place of the pinned one."""
+    install_wheel(session, "test-models", "cpu", "torch")
+    session.run("python", "-c", "import torch; print('torch', torch.__version__)")
+    folders = [
+        f"runtime_tests/{name}" for name in ("exporter", "torch_op", "training/test_twins.py")
+    ]
+    pytest(session, "not training_api", *folders)
+
+
+@nox.session(default=False)
 def lint(session: nox.Session) -> None:
     """ruff, mypy, clang-format and clang-tidy."""
     extras = (requirement for name in ("cpu", "torch", "chart") for requirement in EXTRAS[name])

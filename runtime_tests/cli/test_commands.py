@@ -43,6 +43,14 @@ def test_inspect_fuse_and_unfuse():
     run("verify", "plain.onnx", "--against", "in.onnx")
 
 
+def test_fuse_says_which_weights_its_output_shares():
+    model = onnx.load(write("m.onnx", chain("x", "u") + "y = MatMul(u, w)", w=(8, 64)))
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="m.data")
+    assert "keep 'm.data' beside it" in run("fuse", "m.onnx", "-o", "fused.onnx").stdout
+    Path("other").mkdir()
+    assert "shares" not in run("fuse", "m.onnx", "-o", "other/fused.onnx").stdout
+
+
 def test_inspect_guards_a_pipeline():
     assert "has 0 of our nodes" in run("inspect", write("m.onnx"), "--expect", 1, status=1).stderr
     run("inspect", "m.onnx", "--expect", 0)

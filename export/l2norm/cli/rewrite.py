@@ -82,8 +82,13 @@ def _rewrite(source: Path, target: Path, *, undo: bool = False) -> "Report":
         from l2norm import graph
 
         model = graph.load_model(source)
-        step("Finding sites")
+        read = graph.files_in_use(model)
+        step("Finding normalisations")
         report = graph.unfuse_model(model) if undo else graph.fuse_model(model)
         step(f"Writing {target}")
         graph.save_model(model, target)
+        is_copy = read and not target.samefile(source)
+        if is_copy and (shared := read & graph.files_in_use(graph.load_model(target))):
+            names = ", ".join(sorted(repr(file.name) for file in shared))
+            report.notes.append(f"The output shares the input's weights: keep {names} beside it.")
     return report

@@ -94,10 +94,11 @@ def _locate_weights(model_path: Path, location: str) -> tuple[Path, str]:
 
 def weights_files(model: ir.Model) -> set[Path]:
     """The external data files that the model reads, or read when it was loaded."""
-    return {*model.meta.get(_WEIGHTS_READ, ()), *_files_in_use(model)}
+    return {*model.meta.get(_WEIGHTS_READ, ()), *files_in_use(model)}
 
 
-def _files_in_use(model: ir.Model) -> set[Path]:
+def files_in_use(model: ir.Model) -> set[Path]:
+    """The external data files that the model reads now."""
     slots = tensors.tensor_slots(model)
     return set(map(Path, {t.path for t, _ in slots if isinstance(t, ir.ExternalTensor)}))
 
@@ -143,7 +144,7 @@ def _saving(model: ir.Model, path: Path) -> Iterator[Path]:
             if path.exists() and file.exists() and path.samefile(file):
                 raise L2NormError("it holds the model's weights")
         stamps = model.meta.get(_WEIGHTS_READ, {})
-        for file in _files_in_use(model):
+        for file in files_in_use(model):
             if not file.is_file() or stamps.get(file) not in (None, _stamp(file)):
                 raise L2NormError(f"its weights {str(file)!r} are gone or changed since loading")
         for tensor, replace in tensors.tensor_slots(model):
