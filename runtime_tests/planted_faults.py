@@ -23,21 +23,27 @@ FAULTS = {
     "a missed tail": ("plugin/cpu/simd/lanes.h", "if (rest != 0)", "if (rest > 1)"),
     "a float16 accumulator": (
         "plugin/cpu/simd/pass.h",
-        "moments.squares = hn::MulAdd(values, values, moments.squares);",
-        "moments.squares = hn::MulAdd(values, values, moments.squares);"
+        "moments.of[kSquares] = hn::MulAdd(values, values, moments.of[kSquares]);",
+        "moments.of[kSquares] = hn::MulAdd(values, values, moments.of[kSquares]);"
         "if constexpr (std::is_same_v<T, hwy::float16_t>) { T kept[Io::kCount];"
-        "Io::Store(moments.squares, kept, Whole{}); moments.squares = Io::Load(kept, Whole{}); }",
+        "Io::Store(moments.of[kSquares], kept, Whole{});"
+        "moments.of[kSquares] = Io::Load(kept, Whole{}); }",
     ),
     "swapped gradient inputs": (
         "plugin/core/operators.cc",
         "{kDy, kX}",
         "{kX, kDy}",
     ),
-    "no careful path": ("plugin/cpu/simd/kernel.cc", "i < factors.careful_count;", "i < 0;"),
+    "no careful path": ("plugin/cpu/simd/kernel.cc", "i < factors.careful.count;", "i < 0;"),
     "a careful row that is overwritten first": (
         "plugin/cpu/simd/kernel.cc",
         "first = end + 1;",
         "first = end;",
+    ),
+    "a cosine that ignores min_product": (
+        "plugin/core/formula.h",
+        "product < min_product, min_product, product",
+        "product < min_product, product, product",
     ),
     "the host's float mode": ("plugin/cpu/tasks.cc", "WriteMode(kDefaultMode);", "ReadMode();"),
     "a fallback that drops an epsilon": (

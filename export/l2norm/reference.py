@@ -8,11 +8,13 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from l2norm.spec import Attributes, collapse
+from l2norm.errors import L2NormError
+from l2norm.spec import Attributes, axis_span, collapse
 
 # The most ULP that a kernel's forward result may be off. A scale adds one rounding.
 FORWARD_ULP = {"float32": 4, "float64": 6, "float16": 1, "bfloat16": 1}
 GRADIENT_ROUNDOFFS = 20
+COSINE_ROUNDOFFS = 8
 
 
 def _rows(tensor: np.ndarray, attributes: Attributes, like: np.ndarray) -> np.ndarray:
@@ -90,6 +92,31 @@ def scale_gradient(
 ) -> np.ndarray:
     """dS, unrounded."""
     return _scale_terms(dy, x, attributes, scale).sum(axis=1).reshape(scale.shape)
+
+
+@np.errstate(all="ignore")
+def cosine_similarity(
+    a: np.ndarray,
+    b: np.ndarray,
+    attributes: Attributes,
+    min_product: float = 0.0,
+    keepdims: bool = False,
+) -> np.ndarray:
+    """C, unrounded. The axes count in the broadcast rank, and do not broadcast themselves."""
+    rank = max(a.ndim, b.ndim)
+    span = axis_span(attributes.axes, rank)
+    a, b = (x.reshape((1,) * (rank - x.ndim) + x.shape) for x in (a, b))
+    if a.shape[span.start : span.stop] != b.shape[span.start : span.stop]:
+        raise L2NormError("A and B must have equal extents on the normalised axes")
+
+    def rows_and_d(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        row = _measure(x, attributes, None)
+        others = x.shape[: span.start] + x.shape[span.stop :]
+        return row.x.reshape(*others, row.x.shape[-1]), row.d.reshape(others)
+
+    (a_rows, a_d), (b_rows, b_d) = rows_and_d(a), rows_and_d(b)
+    c = _divide((a_rows * b_rows).sum(axis=-1), np.maximum(a_d * b_d, min_product))
+    return np.expand_dims(c, tuple(span)) if keepdims else c
 
 
 def _difference(actual: np.ndarray, exact: np.ndarray) -> np.ndarray:
@@ -176,3 +203,15 @@ def scale_gradient_error(
     difference = _difference(actual[finite], exact[finite])
     size = size[finite].sum(axis=1, keepdims=True)
     return _share_of_bound(difference, exact[finite], size, dscale.dtype)
+
+
+@np.errstate(all="ignore")
+def cosine_error(
+    c: np.ndarray, a: np.ndarray, b: np.ndarray, attributes: Attributes, min_product: float = 0.0
+) -> float:
+    """The largest error as a share of the contract's bound: at most 1 meets it."""
+    exact = cosine_similarity(a, b, attributes, min_product).reshape(c.shape)
+    bound = np.full_like(exact, COSINE_ROUNDOFFS * float(_working_type(c.dtype).eps) / 2)
+    if c.dtype.itemsize == 2:
+        bound += float(ml_dtypes.finfo(c.dtype).eps) / 2 * np.nan_to_num(np.abs(exact))
+    return float((_difference(c, exact) / bound).max(initial=0))

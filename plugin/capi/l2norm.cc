@@ -17,6 +17,13 @@ const char* l2norm_cpu_backward(const l2norm_problem* problem, const void* dy, c
   return l2norm::cpu::Run({Computation::kGradient, *problem, dy, x, scale, dx, dscale}, pool);
 }
 
+const char* l2norm_cpu_cosine_similarity(const l2norm_cosine_problem* problem, const void* a,
+                                         const void* b, void* c, const l2norm_thread_pool* pool) {
+  if (problem == nullptr) return l2norm::kNullProblem;
+  return l2norm::cpu::Run({Computation::kCosine, {}, nullptr, a, nullptr, c, nullptr, b, *problem},
+                          pool);
+}
+
 void l2norm_range_parallel_for(void* context, int64_t count, l2norm_task task, void* argument) {
   using HostParallelFor = int32_t (*)(int64_t, int64_t, int64_t, l2norm_task, void*);
   // A host that fails leaves tasks undone, which the kernels notice and report.

@@ -25,6 +25,12 @@ const char* l2norm_cpu_backward(const l2norm_problem* problem, const void* dy, c
                                 const void* scale, void* dx, void* dscale,
                                 const l2norm_thread_pool* pool);
 
+/* c = sum(a * b) / max(d(a) * d(b), min_product), or 0 where that denominator is 0. `c` has the
+ * inputs' broadcast shape without the normalised axes. If it overlaps an input, the result is
+ * computed in a buffer of c's size first. */
+const char* l2norm_cpu_cosine_similarity(const l2norm_cosine_problem* problem, const void* a,
+                                         const void* b, void* c, const l2norm_thread_pool* pool);
+
 /* A parallel_for for hosts whose own has the form
  *   int32_t (*)(int64_t begin, int64_t end, int64_t grain, l2norm_task task, void* argument),
  * as PyTorch's torch_parallel_for has. The pool's context is that function's address. */

@@ -20,4 +20,21 @@ typedef struct l2norm_problem {
   double norm_epsilon;
 } l2norm_problem;
 
+/* Two contiguous tensors whose cosine similarity is wanted. Their shapes line up at the last axis,
+ * as in NumPy. They must be equal on the normalised axes, and broadcast on the others. */
+typedef struct l2norm_cosine_problem {
+  int32_t type;
+  int64_t a_rank;
+  int64_t b_rank;
+  const int64_t* a_shape;
+  const int64_t* b_shape;
+  /* The normalised axes, counted from 0 in the longer of the two shapes. */
+  int64_t first_axis;
+  int64_t axis_count;
+  double sum_epsilon;
+  double min_norm;
+  double norm_epsilon;
+  double min_product;
+} l2norm_cosine_problem;
+
 #endif /* L2NORM_PROBLEM_H_ */

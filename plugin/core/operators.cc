@@ -4,12 +4,16 @@
 #include <stdexcept>
 #include <string>
 
+#include "core/cosine.h"
+
 namespace l2norm {
 namespace {
 
 constexpr Input kDy{"dY", &Operands::dy};
 constexpr Input kX{"X", &Operands::x};
 constexpr Input kScale{"S", &Operands::scale};
+constexpr Input kA{"A", &Operands::x};
+constexpr Input kB{"B", &Operands::b};
 
 std::string Listed(const Shape& values) {
   std::string text;
@@ -66,6 +70,19 @@ l2norm_problem DescribeProblem(const Operator& op, const Attributes& attributes,
   return problem;
 }
 
+l2norm_cosine_problem DescribeCosine(const Attributes& attributes, int32_t type, const Shape& a,
+                                     const Shape& b) {
+  const auto [first, end] = AxisRange(attributes.axes, std::max(a.size(), b.size()));
+  const auto& [sum_epsilon, min_norm, norm_epsilon] = attributes.epsilons;
+  const auto count = [](size_t value) { return static_cast<int64_t>(value); };
+  const l2norm_cosine_problem problem{type,     count(a.size()), count(b.size()),       a.data(),
+                                      b.data(), count(first),    count(end - first),    sum_epsilon,
+                                      min_norm, norm_epsilon,    attributes.min_product};
+  CosinePlan plan;
+  ThrowIf(PlanCosine(problem, plan));
+  return problem;
+}
+
 }  // namespace
 
 const std::vector<Operator>& Operators() {
@@ -79,6 +96,7 @@ const std::vector<Operator>& Operators() {
        Computation::kGradient,
        {kDy, kX, kScale},
        {{kOut, 1}, {kDscale, 2}}},
+      {"CosineSimilarity", Computation::kCosine, {kA, kB}, {{kOut, kReduced}}, false},
   };
   return operators;
 }
@@ -86,18 +104,34 @@ const std::vector<Operator>& Operators() {
 void CheckAttributes(const Attributes& attributes) {
   if (attributes.axes.empty()) ThrowIf("axes must be a list of integers, and not empty");
   ThrowIf(CheckEpsilons(attributes.epsilons));
+  ThrowIf(CheckMinProduct(attributes.min_product));
+  if (attributes.keepdims != 0 && attributes.keepdims != 1) ThrowIf("keepdims must be 0 or 1");
 }
 
 void Describe(const Operator& op, const Attributes& attributes, int32_t type,
               const std::vector<Shape>& shapes, Operands& operands) try {
   operands.computation = op.computation;
-  operands.problem = DescribeProblem(op, attributes, type, shapes);
+  if (op.computation == Computation::kCosine) {
+    operands.cosine = DescribeCosine(attributes, type, shapes[0], shapes[1]);
+  } else {
+    operands.problem = DescribeProblem(op, attributes, type, shapes);
+  }
 } catch (const std::invalid_argument& error) {
   std::string text = error.what() + (" (axes " + Listed(attributes.axes));
   for (size_t i = 0; i < shapes.size(); ++i) {
     text += std::string(", ") + op.inputs[i].name + " " + Listed(shapes[i]);
   }
   throw std::invalid_argument(text + ")");
+}
+
+Shape OutputShape(const Output& output, const Attributes& attributes,
+                  const std::vector<Shape>& shapes, const Operands& operands) {
+  if (output.shaped_like != kReduced) return shapes[output.shaped_like];
+  CosinePlan plan;
+  ThrowIf(PlanCosine(operands.cosine, plan));
+  const auto first = plan.shape.begin() + operands.cosine.first_axis;
+  if (attributes.keepdims == 0) plan.shape.erase(first, first + operands.cosine.axis_count);
+  return std::move(plan.shape);
 }
 
 void ThrowIf(const char* error) {

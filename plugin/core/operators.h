@@ -16,6 +16,9 @@ using Shape = std::vector<int64_t>;
 struct Attributes {
   Shape axes{-1};
   Epsilons<double> epsilons{};
+  // Only CosineSimilarity has these.
+  double min_product = 0;
+  int64_t keepdims = 0;
 };
 
 struct Input {
@@ -23,9 +26,12 @@ struct Input {
   const void* Operands::* data;
 };
 
+// For an output that has the inputs' broadcast shape, reduced over the normalised axes.
+inline constexpr size_t kReduced = SIZE_MAX;
+
 struct Output {
   void* Operands::* data;
-  size_t shaped_like;  // the index of an input
+  size_t shaped_like;  // the index of an input, or kReduced
 };
 
 struct Operator {
@@ -33,15 +39,19 @@ struct Operator {
   Computation computation;
   std::vector<Input> inputs;
   std::vector<Output> outputs;
+  bool has_cuda_kernel = true;
 };
 
 const std::vector<Operator>& Operators();
 
 // These throw an error that names the cause.
 void CheckAttributes(const Attributes& attributes);
-// Sets all of `operands` but the pointers, for a node whose inputs have these shapes.
+// Sets all of `operands` but the pointers, for a node whose inputs have these shapes. The
+// shapes must outlive the operands.
 void Describe(const Operator& op, const Attributes& attributes, int32_t type,
               const std::vector<Shape>& shapes, Operands& operands);
+Shape OutputShape(const Output& output, const Attributes& attributes,
+                  const std::vector<Shape>& shapes, const Operands& operands);
 
 // Turns the result of a check or of a kernel into an exception.
 void ThrowIf(const char* error);

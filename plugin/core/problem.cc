@@ -39,7 +39,7 @@ const char* CheckOperands(const Operands& operands) {
   if (ElementCount(operands.problem) == 0) return nullptr;
   if (operands.x == nullptr || operands.out == nullptr ||
       (operands.computation == Computation::kGradient && operands.dy == nullptr)) {
-    return "a tensor's pointer is null";
+    return kNullTensor;
   }
   if ((operands.scale == nullptr) != (operands.problem.scale_count == 0)) {
     return "scale_count must be 0 exactly when the scale is null";
@@ -47,13 +47,17 @@ const char* CheckOperands(const Operands& operands) {
   return nullptr;
 }
 
+bool Overlap(const void* first, size_t first_bytes, const void* second, size_t second_bytes) {
+  const auto one = reinterpret_cast<uintptr_t>(first);
+  const auto other = reinterpret_cast<uintptr_t>(second);
+  return one < other + second_bytes && other < one + first_bytes;
+}
+
 bool Clobbers(const Operands& operands, const void* input, int64_t count) {
   const int64_t out_count = ElementCount(operands.problem);
   if (input == nullptr || (input == operands.out && count == out_count)) return false;
   const size_t size = ElementSize(operands.problem.type);
-  const auto read = reinterpret_cast<uintptr_t>(input);
-  const auto written = reinterpret_cast<uintptr_t>(operands.out);
-  return read < written + out_count * size && written < read + count * size;
+  return Overlap(input, count * size, operands.out, out_count * size);
 }
 
 size_t ElementSize(int32_t type) {

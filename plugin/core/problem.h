@@ -11,20 +11,23 @@
 namespace l2norm {
 
 inline constexpr const char* kNullProblem = "the problem is null";
+inline constexpr const char* kNullTensor = "a tensor's pointer is null";
 inline constexpr const char* kBadScale =
     "the scale must hold one value, or one per position along the normalised axes";
 
-enum class Computation : uint8_t { kForward, kGradient };
+enum class Computation : uint8_t { kForward, kGradient, kCosine };
 
 // The tensors that a computation lacks are null.
 struct Operands {
   Computation computation;
   l2norm_problem problem;
   const void* dy = nullptr;
-  const void* x = nullptr;
+  const void* x = nullptr;  // or a
   const void* scale = nullptr;
-  void* out = nullptr;  // y or dx
+  void* out = nullptr;  // y, dx or c
   void* dscale = nullptr;
+  const void* b = nullptr;
+  l2norm_cosine_problem cosine{};  // takes the place of `problem` in a cosine
 };
 
 const char* MultiplyInto(int64_t& product, int64_t factor);
@@ -32,6 +35,8 @@ const char* CheckEpsilons(const Epsilons<double>& epsilons);
 const char* CheckProblem(const l2norm_problem& problem);
 // CheckProblem, and that each pointer which the problem needs is set.
 const char* CheckOperands(const Operands& operands);
+
+bool Overlap(const void* first, size_t first_bytes, const void* second, size_t second_bytes);
 
 // Whether writing y or dx could destroy one of an input's `count` elements before it is read.
 // An output that lies exactly over the input cannot: the kernels write each element last.

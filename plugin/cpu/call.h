@@ -6,12 +6,21 @@
 
 #include <cstring>
 
+#include "core/cosine.h"
 #include "core/l2norm_thread_pool.h"
-#include "core/problem.h"
 
 namespace l2norm::cpu {
 
 struct Call : Operands {
+  const l2norm_thread_pool* pool;
+};
+
+// Only B may be broadcast along the result's last axis.
+struct CosineCall {
+  CosinePlan plan;
+  const void* a;
+  const void* b;
+  void* c;
   const l2norm_thread_pool* pool;
 };
 
@@ -50,16 +59,19 @@ void WithElementType(int32_t type, const Visit& visit) {
   }
 }
 
-// simd/kernel.cc, once per instruction set.
+// simd/kernel.cc and simd/cosine.cc, once per instruction set.
 namespace baseline {
 void Run(const Call& call);
-}
+void RunCosine(const CosineCall& call);
+}  // namespace baseline
 namespace avx2 {
 void Run(const Call& call);
-}
+void RunCosine(const CosineCall& call);
+}  // namespace avx2
 namespace avx512 {
 void Run(const Call& call);
-}
+void RunCosine(const CosineCall& call);
+}  // namespace avx512
 
 }  // namespace l2norm::cpu
 

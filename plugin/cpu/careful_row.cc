@@ -31,6 +31,41 @@ double Sum(const Terms& terms, int64_t length) {
   return sum;
 }
 
+// The formula for a row that is multiplied by `factor`, which is 2^exponent.
+struct Levelled {
+  int exponent;
+  double factor;
+  RowFormula<ScalarMath<double>> formula;
+};
+
+template <class Values>
+Levelled Level(const Values& x, int64_t length, const Epsilons<double>& epsilons) {
+  const int exponent = LevellingExponent(
+      x, length,
+      std::max({std::sqrt(epsilons.sum_epsilon), epsilons.min_norm, epsilons.norm_epsilon}));
+  const double factor = std::ldexp(1.0, exponent);
+  const double squares = Sum([&](int64_t i) { return (x(i) * factor) * (x(i) * factor); }, length);
+  return {exponent, factor, {squares, Rescaled(epsilons, exponent)}};
+}
+
+template <class T>
+double ComputeCosine(const CosinePlan& plan, const void* a_row, const void* b_row) {
+  const auto reader = [](const void* row, int64_t step) {
+    return [=](int64_t i) {
+      return static_cast<const Unaligned<T>*>(row)[i * step].template As<double>();
+    };
+  };
+  const auto a = reader(a_row, plan.a_step);
+  const auto b = reader(b_row, plan.b_step);
+  const Levelled level_a = Level(a, plan.length, plan.epsilons);
+  const Levelled level_b = Level(b, plan.length, plan.epsilons);
+  const double dot = Sum(
+      [&](int64_t i) { return (a(i) * level_a.factor) * (b(i) * level_b.factor); }, plan.length);
+  return Cosine<ScalarMath<double>>(
+      dot, level_a.formula.denominator(), level_b.formula.denominator(),
+      std::ldexp(plan.min_product, level_a.exponent + level_b.exponent));
+}
+
 template <class T>
 void Compute(const Call& call, int64_t offset, ScaleTotals totals) {
   const int64_t length = call.problem.length;
@@ -47,16 +82,10 @@ void Compute(const Call& call, int64_t offset, ScaleTotals totals) {
     return call.scale == nullptr ? 1.0 : read(call.scale, i * scale_stride);
   };
 
-  const Epsilons<double> epsilons = EpsilonsOf(call.problem);
-  const int x_exponent = LevellingExponent(
-      x, length,
-      std::max({std::sqrt(epsilons.sum_epsilon), epsilons.min_norm, epsilons.norm_epsilon}));
-  const auto level_x = [&, factor = std::ldexp(1.0, x_exponent)](int64_t i) {
-    return x(i) * factor;
-  };
-  const RowFormula<ScalarMath<double>> formula(
-      Sum([&](int64_t i) { return level_x(i) * level_x(i); }, length),
-      Rescaled(epsilons, x_exponent));
+  const auto levelled = Level(x, length, EpsilonsOf(call.problem));
+  const int x_exponent = levelled.exponent;
+  const auto level_x = [&](int64_t i) { return x(i) * levelled.factor; };
+  const RowFormula<ScalarMath<double>>& formula = levelled.formula;
   const double inverse = formula.Inverse();
   if (call.dy == nullptr) {
     for (int64_t i = 0; i < length; ++i) write(i, level_x(i) * inverse * scale(i));
@@ -85,6 +114,13 @@ void Compute(const Call& call, int64_t offset, ScaleTotals totals) {
 void CarefulRow(const Call& call, int64_t offset, ScaleTotals totals) {
   WithElementType(call.problem.type,
                   [&](auto element) { Compute<decltype(element)>(call, offset, totals); });
+}
+
+double CarefulCosine(const CosinePlan& plan, const void* a, const void* b) {
+  double cosine = 0;
+  WithElementType(plan.type,
+                  [&](auto element) { cosine = ComputeCosine<decltype(element)>(plan, a, b); });
+  return cosine;
 }
 
 }  // namespace l2norm::cpu

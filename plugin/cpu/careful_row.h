@@ -12,6 +12,9 @@ namespace l2norm::cpu {
 // Computes the row whose first element is at `offset`, and adds its part of dS to `totals`.
 void CarefulRow(const Call& call, int64_t offset, ScaleTotals totals);
 
+// The cosine of the two rows that start at `a` and `b`.
+double CarefulCosine(const CosinePlan& plan, const void* a, const void* b);
+
 }  // namespace l2norm::cpu
 
 #endif  // L2NORM_CPU_CAREFUL_ROW_H_

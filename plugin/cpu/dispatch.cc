@@ -4,6 +4,7 @@
 #include <cstring>
 #include <iterator>
 #include <new>
+#include <utility>
 #include <vector>
 
 #include "cpu/call.h"
@@ -15,15 +16,16 @@ namespace {
 struct Kernel {
   const char* name;
   void (*run)(const Call&);
+  void (*run_cosine)(const CosineCall&);
 };
 
 // Widest first. A processor that can run one can run all that follow it.
 constexpr Kernel kKernels[] = {
 #ifdef L2NORM_X86
-    {"avx512", avx512::Run},
-    {"avx2", avx2::Run},
+    {"avx512", avx512::Run, avx512::RunCosine},
+    {"avx2", avx2::Run, avx2::RunCosine},
 #endif
-    {"baseline", baseline::Run},
+    {"baseline", baseline::Run, baseline::RunCosine},
 };
 
 const Kernel* Widest() noexcept {
@@ -53,11 +55,8 @@ std::vector<char> Protect(const Call& call, const void*& input, int64_t count) {
   return copy;
 }
 
-}  // namespace
-
-const char* Run(const Operands& operands, const l2norm_thread_pool* pool) noexcept {
-  if (const char* error = CheckOperands(operands)) return error;
-  Call call{operands, pool};
+const char* RunNormalisation(Call call) {
+  if (const char* error = CheckOperands(call)) return error;
   if (call.problem.scale_count == 0) call.dscale = nullptr;
   const int64_t count = ElementCount(call.problem);
   if (count == 0) {
@@ -66,17 +65,56 @@ const char* Run(const Operands& operands, const l2norm_thread_pool* pool) noexce
     }
     return nullptr;
   }
-  try {
-    const std::vector<char> copies[] = {Protect(call, call.dy, count), Protect(call, call.x, count),
-                                        Protect(call, call.scale, call.problem.scale_count)};
-    const DefaultFloatMode mode;
-    chosen.load(std::memory_order_relaxed)->run(call);
+  const std::vector<char> copies[] = {Protect(call, call.dy, count), Protect(call, call.x, count),
+                                      Protect(call, call.scale, call.problem.scale_count)};
+  chosen.load(std::memory_order_relaxed)->run(call);
+  return nullptr;
+}
+
+// The formula is symmetric, to the last bit.
+void SwapInputs(CosineCall& call) {
+  std::swap(call.a, call.b);
+  std::swap(call.plan.a_count, call.plan.b_count);
+  std::swap(call.plan.a_step, call.plan.b_step);
+  for (CosinePlan::Axis& axis : call.plan.axes) std::swap(axis.a_stride, axis.b_stride);
+}
+
+const char* RunCosine(const Operands& operands, const l2norm_thread_pool* pool) {
+  CosineCall call{{}, operands.x, operands.b, operands.out, pool};
+  const CosinePlan& plan = call.plan;
+  if (const char* error = PlanCosine(operands.cosine, call.plan)) return error;
+  if (plan.count == 0) return nullptr;
+  if (call.c == nullptr) return kNullTensor;
+  const size_t size = ElementSize(plan.type);
+  const size_t bytes = plan.count * size;
+  if (plan.length == 0) {
+    std::memset(call.c, 0, bytes);
     return nullptr;
-  } catch (const std::bad_alloc&) {
-    return "out of memory";
-  } catch (...) {
-    return "the thread pool did not run every task";
   }
+  if (call.a == nullptr || call.b == nullptr) return kNullTensor;
+  if (plan.axes.back().a_stride == 0) SwapInputs(call);
+  // A result that lies over an input waits here until every row has been read.
+  std::vector<char> staged;
+  if (Overlap(call.c, bytes, call.a, plan.a_count * size) ||
+      Overlap(call.c, bytes, call.b, plan.b_count * size)) {
+    staged.resize(bytes);
+    call.c = staged.data();
+  }
+  chosen.load(std::memory_order_relaxed)->run_cosine(call);
+  if (!staged.empty()) std::memcpy(operands.out, staged.data(), bytes);
+  return nullptr;
+}
+
+}  // namespace
+
+const char* Run(const Operands& operands, const l2norm_thread_pool* pool) noexcept try {
+  const DefaultFloatMode mode;
+  return operands.computation == Computation::kCosine ? RunCosine(operands, pool)
+                                                      : RunNormalisation({operands, pool});
+} catch (const std::bad_alloc&) {
+  return "out of memory";
+} catch (...) {
+  return "the thread pool did not run every task";
 }
 
 const char* InstructionSet(int index) noexcept {

@@ -66,7 +66,7 @@ void CheckVersion(const OrtApi& api, const OrtKernelInfo* info) {
   }
 }
 
-Attributes ReadAttributes(const OrtApi& api, const OrtKernelInfo* info) {
+Attributes ReadAttributes(const OrtApi& api, const OrtKernelInfo* info, const Operator& op) {
   const auto read_float = [&](const char* name) {
     float value = 0;
     OrtStatus* status = api.KernelInfoGetAttribute_float(info, name, &value);
@@ -75,6 +75,11 @@ Attributes ReadAttributes(const OrtApi& api, const OrtKernelInfo* info) {
   Attributes attributes;
   attributes.epsilons = {read_float("sum_epsilon"), read_float("min_norm"),
                          read_float("norm_epsilon")};
+  if (op.computation == Computation::kCosine) {
+    attributes.min_product = read_float("min_product");
+    IsPresent(api, api.KernelInfoGetAttribute_int64(info, "keepdims", &attributes.keepdims),
+              "keepdims", "an integer");
+  }
   size_t count = 0;
   const auto read_axes = [&](int64_t* axes) {
     return api.KernelInfoGetAttributeArray_int64(info, "axes", axes, &count);
@@ -94,7 +99,7 @@ Kernel::Kernel(const OrtApi& api, const OrtKernelInfo* info, const Operator& op,
     : api_(api), op_(op), type_(type), device_(device), node_name_(NodeName(api, info)) {
   NamingTheNode([&] {
     CheckVersion(api, info);
-    attributes_ = ReadAttributes(api, info);
+    attributes_ = ReadAttributes(api, info, op);
   });
 }
 
@@ -108,7 +113,8 @@ void Kernel::Compute(OrtKernelContext* context) const {
     Describe(op_, attributes_, type_, shapes, operands);
     for (size_t i = 0; i < op_.outputs.size(); ++i) {
       const Output& output = op_.outputs[i];
-      operands.*output.data = MakeOutput(api_, context, i, shapes[output.shaped_like]);
+      operands.*output.data =
+          MakeOutput(api_, context, i, OutputShape(output, attributes_, shapes, operands));
     }
     ThrowIf(device_.run(api_, context, operands));
   });

@@ -122,6 +122,8 @@ std::vector<std::vector<CustomOp>> OpsByDevice(std::initializer_list<const Devic
   for (const Device* device : devices) {
     ops.emplace_back();
     for (const Operator& op : Operators()) {
+      // A CPU kernel alone would pull the node off the GPU. With none, its function runs there.
+      if (devices.size() > 1 && !op.has_cuda_kernel) continue;
       for (const int32_t type : {L2NORM_FLOAT32, L2NORM_FLOAT64, L2NORM_FLOAT16, L2NORM_BFLOAT16}) {
         ops.back().emplace_back(op, type, *device);
       }

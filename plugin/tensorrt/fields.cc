@@ -81,7 +81,8 @@ Attributes ReadFields(const nvinfer1::PluginFieldCollection* fields) {
 }
 
 StoredFields FieldsToStore(const Attributes& attributes) {
-  const auto& [axes, epsilons] = attributes;
+  const Shape& axes = attributes.axes;
+  const Epsilons<double>& epsilons = attributes.epsilons;
   return {{
       {"format_version", &kFormatVersion, PluginFieldType::kINT64, 1},
       {"axes", axes.data(), PluginFieldType::kINT64, static_cast<int32_t>(axes.size())},

@@ -39,11 +39,12 @@ class Creator final : public nvinfer1::IPluginCreatorV3One {
 extern "C" {
 
 nvinfer1::IPluginCreatorInterface* const* getCreators(int32_t& count) {
-  const auto& operators = l2norm::Operators();
-  static std::deque<l2norm::trt::Creator> creators(operators.begin(), operators.end());
+  static std::deque<l2norm::trt::Creator> creators;
   static const auto addresses = [] {
     std::vector<nvinfer1::IPluginCreatorInterface*> all;
-    for (auto& creator : creators) all.push_back(&creator);
+    for (const l2norm::Operator& op : l2norm::Operators()) {
+      if (op.has_cuda_kernel) all.push_back(&creators.emplace_back(op));
+    }
     return all;
   }();
   count = static_cast<int32_t>(addresses.size());

@@ -14,6 +14,7 @@ from l2norm.native import cuda
 from l2norm.ort import providers
 from l2norm.ort.providers import CPU, CPU_LIBRARY, CUDA, CUDA_LIBRARY
 from runtime_tests import builds
+from runtime_tests.native.test_onnxruntime_library import cosine_model
 
 TENSORRT, DML, COREML, AZURE, WEBGPU, RTX = (
     f"{name}ExecutionProvider"
@@ -164,3 +165,12 @@ def test_the_cpu_and_cuda_libraries_may_both_be_registered(order):
     # The last registration that added anything ends with the number of devices that have kernels.
     last = options.get_session_config_entry(f"ai.l2norm.registration.{int(not order[0])}")
     assert last.endswith(" 2")
+
+
+@pytest.mark.skipif(not native.find_library(CUDA_LIBRARY), reason="built without nvcc")
+def test_the_cuda_library_leaves_a_cosine_to_its_function():
+    """This model has no function, so it loads only where the operator is registered."""
+    options = onnxruntime.SessionOptions()
+    options.register_custom_ops_library(ort.library_path(cuda=True))
+    with pytest.raises(Exception, match=r"CosineSimilarity.* is not a registered"):
+        onnxruntime.InferenceSession(cosine_model(), options, [CPU])

@@ -1,6 +1,7 @@
 """Thread pools and buffers as a host might supply them to the C ABI."""
 
 import ctypes
+import functools
 import math
 import mmap
 from concurrent.futures import ThreadPoolExecutor
@@ -59,6 +60,14 @@ def guarded(array, at_end):
     copy = raw[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
+
+
+PLACEMENTS = [
+    functools.partial(guarded, at_end=True),
+    functools.partial(guarded, at_end=False),
+    functools.partial(placed, offset=1),
+    functools.partial(placed, offset=8),
+]
 
 
 def overlays(case, direction):

@@ -17,19 +17,13 @@ from runtime_tests.parity.backends.c_abi import CAbi
 from runtime_tests.parity.cases import Case
 
 WIDEST = cpu.instruction_sets()[0]
-PLACEMENTS = [
-    functools.partial(hosts.guarded, at_end=True),
-    functools.partial(hosts.guarded, at_end=False),
-    functools.partial(hosts.placed, offset=1),
-    functools.partial(hosts.placed, offset=8),
-]
 
 
 def test_guard_pages_and_unaligned_buffers(instruction_set, type_name, direction):
     for case in shapes.every_tail(type_name)[::2]:
         tensors = values.make(case, "zero rows")
         expected = hosts.outputs(CAbi(instruction_set), case, direction, *tensors)
-        for place in PLACEMENTS:
+        for place in hosts.PLACEMENTS:
             moved = (None if tensor is None else place(tensor) for tensor in tensors)
             backend = CAbi(instruction_set, allocate=place)
             assert hosts.outputs(backend, case, direction, *moved) == expected, case

@@ -1,5 +1,6 @@
 """The custom-op library's own behaviour. The parity table checks its numbers."""
 
+import dataclasses
 import os
 import random
 import shutil
@@ -14,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 import l2norm
 from l2norm import native, reference, spec
 from runtime_tests import builds
-from runtime_tests.native import hosts
+from runtime_tests.native import cosines, hosts
 from runtime_tests.parity.cases import Case
 
 pytestmark = pytest.mark.every_onnxruntime
@@ -164,6 +165,44 @@ def test_a_scale_stored_after_a_weight_of_odd_size(tmp_path):
     assert onnx.external_data_helper.ExternalDataInfo(stored).offset % 2 == 1
     [y] = session_of(str(tmp_path / "model.onnx")).run(["Y"], {"X": x})
     assert reference.forward_error(y, x, spec.Attributes(), scale) <= 5
+
+
+def cosine_model(type_name="float32", **attributes):
+    node = helper.make_node(
+        "CosineSimilarity", "AB", "C", "my/node", domain=spec.DOMAIN, **attributes
+    )
+    a, b, c = (helper.make_tensor_value_info(name, spec.TYPES[type_name], None) for name in "ABC")
+    opsets = [helper.make_opsetid("", 18), helper.make_opsetid(spec.DOMAIN, spec.VERSION)]
+    graph = helper.make_graph([node], "bare", [a, b], [c])
+    return helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
+
+
+@pytest.mark.parametrize("type_name", ["float32", "float64", "float16"])
+def test_cosine_similarity(type_name):
+    pairs = cosines.every_broadcast(type_name)[::11] + cosines.threaded(type_name)[::4]
+    for index, pair in enumerate([*pairs, cosines.Pair(type_name, (5,), (5,))]):
+        settings = {"min_product": float(np.float32(pair.min_product)), "keepdims": index % 2}
+        model = cosine_model(type_name, **dataclasses.asdict(pair.attributes), **settings)
+        a, b = pair.make("zero rows")
+        [c] = session_of(model, threads=2).run(None, {"A": a, "B": b})
+        assert c.shape == reference.cosine_similarity(a, b, pair.attributes, **settings).shape
+        assert reference.cosine_error(c, a, b, pair.attributes, settings["min_product"]) <= 1
+
+
+@pytest.mark.parametrize(
+    ("attributes", "b", "cause"),
+    [
+        ({}, X[..., :1], r"equal extents.*A \[2, 3, 4\], B \[2, 3, 1\]"),
+        ({}, X[:, :2], "do not broadcast"),
+        ({"axes": [3]}, X, "out of range"),
+        ({"min_product": -1.0}, X, "min_product must be finite"),
+        ({"keepdims": 2}, X, "keepdims must be 0 or 1"),
+        ({"keepdims": 1.0}, X, "keepdims must be an integer"),
+    ],
+)
+def test_a_cosine_s_errors_name_the_node_and_the_cause(attributes, b, cause):
+    with pytest.raises(Exception, match=f"CosineSimilarity node 'my/node': .*{cause}"):
+        session_of(cosine_model(**attributes)).run(None, {"A": X, "B": b.copy()})
 
 
 def assert_has_the_kernel(options):

@@ -9,7 +9,7 @@ import pytest
 from l2norm import native, spec
 from l2norm.native import cpu
 from runtime_tests import builds
-from runtime_tests.native import runner, shapes
+from runtime_tests.native import cosines, runner, shapes
 from runtime_tests.parity import cases
 from runtime_tests.parity.measure import DIRECTIONS, assert_promise_kept
 
@@ -25,6 +25,12 @@ def build_sanitized(folder, sanitizers, **definitions):
 def check_kernels(*command, everything=True):
     with runner.started(*command) as backend:
         for type_name in spec.TYPES:
+            pairs = cosines.threaded(type_name)[::3]
+            if everything:
+                pairs += (
+                    cosines.every_tail(type_name)[::3] + cosines.every_broadcast(type_name)[::3]
+                )
+            cosines.assert_contract(backend.cosine, pairs, ["zero rows"])
             for direction in DIRECTIONS:
                 threaded = shapes.threaded(type_name)[direction == "forward" :: 2]
                 assert_promise_kept(backend, threaded, direction, ["zero rows"])
@@ -104,6 +110,8 @@ def test_the_installed_library_on_an_older_x86(tmp_path, processor, widest, too_
         builds.run(*command, too_wide, input="")
     with runner.started(*command) as backend:
         for type_name in spec.TYPES:
+            pairs = cosines.every_broadcast(type_name)[::5]
+            cosines.assert_contract(backend.cosine, pairs, ["zero rows", "any magnitude"])
             for direction in DIRECTIONS:
                 chosen = [*cases.sample(type_name, 6), *shapes.threaded(type_name)[4::7]]
                 assert_promise_kept(backend, chosen, direction, ["zero rows", "any magnitude"])

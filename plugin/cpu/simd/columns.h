@@ -3,6 +3,8 @@
 #ifndef L2NORM_CPU_SIMD_COLUMNS_H_
 #define L2NORM_CPU_SIMD_COLUMNS_H_
 
+#include <array>
+
 #include "cpu/scale_gradient.h"
 #include "cpu/simd/factors.h"
 
@@ -36,11 +38,21 @@ class Columns {
 
   // Sums positions [begin, end) of each row.
   HWY_INLINE void Measure(const Block& block, int64_t begin, int64_t end,
-                          Moments<BlockSum<kMaxRows>>& sums) const {
-    sums.squares.Clear(block.count);
-    if constexpr (Pass::kBackward) sums.dot.Clear(block.count);
-    for (; begin + kRun <= end; begin += kRun) MeasureRun(block, begin, kRun, sums);
-    if (begin < end) MeasureRun(block, begin, end - begin, sums);
+                          BlockSums<kMaxRows, Pass::kMoments>& sums) const {
+    const Pass pass = pass_;
+    const int64_t inner = inner_;
+    const auto start = [&](int64_t first, int64_t terms) L2NORM_INLINE_LAMBDA {
+      std::array<Vector, kRun> scales;
+      for (int64_t i = 0; i < kRun; ++i)
+        scales[i] = i < terms ? pass.ScaleAt(first + i) : Pass::Zero();
+      return [&, scales, offset = block.offset + first * inner](auto& chain, int64_t row, int64_t i,
+                                                                auto extent) L2NORM_INLINE_LAMBDA {
+        pass.template PrefetchInputs<kL1>(offset + (i + kRun) * inner + row);
+        pass.Accumulate(chain, offset + i * inner + row, extent, scales[i]);
+      };
+    };
+    Summation<typename Pass::Type, Pass::kMoments, kRun>::Across(block.count, begin, end, sums,
+                                                                 start);
   }
 
   template <bool kStreams>
@@ -118,30 +130,6 @@ class Columns {
     if (!pass_.is_large || length_ * block.count * Pass::kInputBytes > 2 * kTileBytes) return 0;
     const bool is_last_tile = (block.offset + block.count) % inner_ == 0;
     return block.count + (is_last_tile ? (length_ - 1) * inner_ : 0);
-  }
-
-  HWY_INLINE void MeasureRun(const Block& block, int64_t begin, int64_t terms,
-                             Moments<BlockSum<kMaxRows>>& sums) const {
-    const Pass pass = pass_;
-    const int64_t inner = inner_;
-    const int64_t offset = block.offset + begin * inner;
-    Vector scales[kRun];
-    for (int64_t i = 0; i < terms; ++i) scales[i] = pass.ScaleAt(begin + i);
-    Io::ForEach(0, block.count, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
-      Moments<Vector> even{Pass::Zero(), Pass::Zero()};
-      Moments<Vector> odd = even;
-      HWY_UNROLL(8)
-      for (int64_t i = 0; i < kRun; ++i) {
-        if (i >= terms) break;
-        pass.template PrefetchInputs<kL1>(offset + (i + kRun) * inner + row);
-        pass.Accumulate(i % 2 == 0 ? even : odd, offset + i * inner + row, extent, scales[i]);
-      }
-      const Moments<Vector> run = Pass::Join(even, odd);
-      AddLanewise(run.squares, sums.squares.sum + row, sums.squares.excess + row);
-      if constexpr (Pass::kBackward) {
-        AddLanewise(run.dot, sums.dot.sum + row, sums.dot.excess + row);
-      }
-    });
   }
 
   Pass pass_;

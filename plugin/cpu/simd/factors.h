@@ -30,25 +30,46 @@ struct SafeRange {
   static constexpr double kClampMargin = kFloat ? 0x1p-21 : 0x1p-50;
 };
 
+template <class Work>
+HWY_INLINE void StoreAsWork(Wide values, Work* to) {
+  const hn::Rebind<Work, hn::ScalableTag<double>> tag;
+  if constexpr (sizeof(Work) == 4) {
+    hn::Store(hn::DemoteTo(tag, values), tag, to);
+  } else {
+    hn::Store(values, tag, to);
+  }
+}
+
+// The rows of a block whose sums cannot be trusted, in rising order.
+template <int64_t kRows>
+struct DoubtfulRows {
+  uint16_t rows[kRows];
+  int64_t count = 0;
+
+  HWY_INLINE void Add(WideMask doubtful, int64_t first) {
+    for (uint64_t bits = hn::BitsFromMask(kWide, doubtful); bits != 0; bits &= bits - 1) {
+      rows[count++] = first + hwy::Num0BitsBelowLS1Bit_Nonzero64(bits);
+    }
+  }
+};
+
 template <class Pass, int64_t kRows>
 struct Factors {
   using Work = typename Pass::Work;
 
   alignas(kCacheLine) Work inverse[kRows];
   alignas(kCacheLine) Work projection[kRows];
-  // The rows that are left to CarefulRow, in rising order. Their factors mean nothing.
-  uint16_t careful[kRows];
-  int64_t careful_count;
+  DoubtfulRows<kRows> careful;  // left to CarefulRow, and their factors mean nothing
 
   // zero_rows(tensor, first) tells which of a vector of rows, from `first` on, are all zero.
   template <class ZeroRows>
-  HWY_INLINE void Compute(const Pass& pass, const Moments<BlockSum<kRows>>& sums, int64_t rows,
-                          const Epsilons<Wide>& epsilons, const ZeroRows& zero_rows) {
+  HWY_INLINE void Compute(const Pass& pass, const BlockSums<kRows, Pass::kMoments>& sums,
+                          int64_t rows, const Epsilons<Wide>& epsilons, const ZeroRows& zero_rows) {
     using Safe = SafeRange<Work>;
     constexpr auto kOf = WideMath::Constant;
-    careful_count = 0;
+    careful.count = 0;
     for (int64_t first = 0; first < rows; first += kWideLanes) {
-      const Wide squares = hn::Load(kWide, sums.squares.sum + first);
+      const Wide squares = hn::Load(kWide, sums.of[kSquares].sum + first);
       const RowFormula<WideMath> formula(squares, epsilons);
       const Wide inverses = formula.Inverse();
       Wide projections = kOf(0);
@@ -58,7 +79,7 @@ struct Factors {
       const WideMask x_counts = squares >= kOf(1 / (Safe::kNorm * Safe::kNorm));
       WideMask dot_counts = x_counts;
       if constexpr (Pass::kBackward) {
-        dot = hn::Load(kWide, sums.dot.sum + first);
+        dot = hn::Load(kWide, sums.of[kDot].sum + first);
         projections = formula.Projection(dot);
         const WideMask clear_of_clamp = hn::AbsDiff(formula.norm(), epsilons.min_norm) >=
                                         epsilons.min_norm * kOf(Safe::kClampMargin);
@@ -79,26 +100,10 @@ struct Factors {
             safe = hn::And(safe, hn::Or(dot_counts, zero_rows(pass.dy, first)));
           }
         }
-        NoteCareful(hn::AndNot(safe, present), first);
+        careful.Add(hn::AndNot(safe, present), first);
       }
-      Store(inverses, inverse + first);
-      if constexpr (Pass::kBackward) Store(projections, projection + first);
-    }
-  }
-
- private:
-  static HWY_INLINE void Store(Wide values, Work* to) {
-    const hn::Rebind<Work, hn::ScalableTag<double>> tag;
-    if constexpr (sizeof(Work) == 4) {
-      hn::Store(hn::DemoteTo(tag, values), tag, to);
-    } else {
-      hn::Store(values, tag, to);
-    }
-  }
-
-  HWY_INLINE void NoteCareful(WideMask rows, int64_t first) {
-    for (uint64_t bits = hn::BitsFromMask(kWide, rows); bits != 0; bits &= bits - 1) {
-      careful[careful_count++] = first + hwy::Num0BitsBelowLS1Bit_Nonzero64(bits);
+      StoreAsWork(inverses, inverse + first);
+      if constexpr (Pass::kBackward) StoreAsWork(projections, projection + first);
     }
   }
 };

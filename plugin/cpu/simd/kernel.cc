@@ -10,13 +10,6 @@
 namespace l2norm::cpu::L2NORM_ISA {
 namespace {
 
-// Less input than this is not worth waking a thread for.
-constexpr int64_t kTaskBytes = int64_t{128} << 10;
-constexpr int64_t kMaxTasks = 64;
-constexpr int64_t kMaxSegments = 32;
-// With fewer blocks than this, threads share each block's segments.
-constexpr int64_t kFewBlocks = 8;
-
 template <class Layout>
 class Kernel {
  public:
@@ -25,7 +18,7 @@ class Kernel {
         layout_(call),
         streams_(layout_.streams()),
         length_(call.problem.length),
-        segment_length_(SegmentLength(length_)),
+        segment_length_(SegmentLength(length_, Layout::kSegmentLength)),
         segments_(hwy::DivCeil(length_, segment_length_)) {}
 
   void Run() const {
@@ -47,15 +40,8 @@ class Kernel {
  private:
   using Pass = typename Layout::Pass;
   using Work = typename Pass::Work;
-  using Sums = Moments<BlockSum<Layout::kMaxRows>>;
+  using Sums = BlockSums<Layout::kMaxRows, Pass::kMoments>;
   using BlockFactors = Factors<Pass, Layout::kMaxRows>;
-
-  // Long rows are summed in segments that depend on the length alone.
-  static int64_t SegmentLength(int64_t length) {
-    if (length <= Layout::kSegmentLength) return length;
-    const int64_t segments = std::min(kMaxSegments, hwy::DivCeil(length, Layout::kSegmentLength));
-    return hwy::RoundUpTo(hwy::DivCeil(length, segments), kCacheLine);
-  }
 
   HWY_NOINLINE void RunBlocks(int64_t first, int64_t end, ScaleTotals totals) const {
     Sums sums;
@@ -68,7 +54,7 @@ class Kernel {
       } else {
         for (int64_t segment = 0; segment < segments_; ++segment) {
           Measure(block, segment, part);
-          Merge(block, segment, part, sums);
+          MergeSegment(segment, block.count, part, sums);
         }
       }
       ComputeFactors(block, sums, factors);
@@ -88,7 +74,7 @@ class Kernel {
       RunTasks(call_.pool, segments_,
                [&](int64_t segment) { Measure(block, segment, parts[segment]); });
       for (int64_t segment = 0; segment < segments_; ++segment) {
-        Merge(block, segment, parts[segment], sums);
+        MergeSegment(segment, block.count, parts[segment], sums);
       }
       ComputeFactors(block, sums, factors);
       RunTasks(call_.pool, segments_, [&](int64_t segment) {
@@ -102,15 +88,6 @@ class Kernel {
   HWY_NOINLINE void Measure(Block block, int64_t segment, Sums& sums) const {
     const int64_t begin = segment * segment_length_;
     layout_.Measure(block, begin, std::min(length_, begin + segment_length_), sums);
-  }
-
-  static void Merge(Block block, int64_t segment, const Sums& part, Sums& sums) {
-    if (segment == 0) {
-      sums.squares.Clear(block.count);
-      sums.dot.Clear(block.count);
-    }
-    sums.squares.Add(part.squares, block.count);
-    if constexpr (Pass::kBackward) sums.dot.Add(part.dot, block.count);
   }
 
   HWY_NOINLINE void ComputeFactors(Block block, const Sums& sums, BlockFactors& factors) const {
@@ -127,8 +104,8 @@ class Kernel {
   // read.
   void Write(Block block, int64_t segment, const BlockFactors& factors, ScaleTotals totals) const {
     int64_t first = 0;
-    for (int64_t i = 0; i <= factors.careful_count; ++i) {
-      const int64_t end = i < factors.careful_count ? factors.careful[i] : block.count;
+    for (int64_t i = 0; i <= factors.careful.count; ++i) {
+      const int64_t end = i < factors.careful.count ? factors.careful.rows[i] : block.count;
       if (first < end) {
         WriteRows({layout_.RowOffset(block, first), end - first}, segment, factors.inverse + first,
                   factors.projection + first, totals);
@@ -146,8 +123,8 @@ class Kernel {
   }
 
   void RedoCarefully(Block block, const BlockFactors& factors, ScaleTotals totals) const {
-    for (int64_t i = 0; i < factors.careful_count; ++i) {
-      CarefulRow(call_, layout_.RowOffset(block, factors.careful[i]), totals);
+    for (int64_t i = 0; i < factors.careful.count; ++i) {
+      CarefulRow(call_, layout_.RowOffset(block, factors.careful.rows[i]), totals);
     }
   }
 

@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "cpu/call.h"
-#include "cpu/simd/sums.h"
+#include "cpu/simd/measure.h"
 
 namespace l2norm::cpu::L2NORM_ISA {
 
@@ -24,12 +24,14 @@ struct Block {
 
 template <class T, bool kIsBackward, bool kIsScaled>
 struct Pass {
+  using Type = T;
   using Element = Unaligned<T>;
   using Io = Lanes<T>;
   using Work = typename Io::Work;
   using Vector = typename Io::Vector;
   static constexpr bool kBackward = kIsBackward;
   static constexpr bool kScaled = kIsScaled;
+  static constexpr int kMoments = kBackward ? 2 : 1;
   static constexpr int64_t kInputBytes = sizeof(T) * (kBackward ? 2 : 1);
 
   const Element* dy;
@@ -61,17 +63,14 @@ struct Pass {
   }
 
   template <class Extent>
-  HWY_INLINE void Accumulate(Moments<Vector>& moments, int64_t at, Extent extent,
+  HWY_INLINE void Accumulate(Moments<Vector, kMoments>& moments, int64_t at, Extent extent,
                              Vector scales) const {
     const Vector values = Io::Load(x + at, extent);
-    moments.squares = hn::MulAdd(values, values, moments.squares);
+    moments.of[kSquares] = hn::MulAdd(values, values, moments.of[kSquares]);
     if constexpr (kBackward) {
-      moments.dot = hn::MulAdd(Scaled(Io::Load(dy + at, extent), scales), values, moments.dot);
+      moments.of[kDot] =
+          hn::MulAdd(Scaled(Io::Load(dy + at, extent), scales), values, moments.of[kDot]);
     }
-  }
-
-  static HWY_INLINE Moments<Vector> Join(const Moments<Vector>& a, const Moments<Vector>& b) {
-    return {hn::Add(a.squares, b.squares), hn::Add(a.dot, b.dot)};
   }
 
   // Stores y or dx, and returns the terms of dS.

@@ -38,26 +38,27 @@ class Rows {
 
   // Sums positions [begin, end) of each row.
   HWY_INLINE void Measure(const Block& block, int64_t begin, int64_t end,
-                          Moments<BlockSum<kMaxRows>>& sums) const {
+                          BlockSums<kMaxRows, Pass::kMoments>& sums) const {
     const Rows self = *this;  // stores cannot alias a local copy, so it stays in registers
-    const auto in_batches = [&](const auto& measure) L2NORM_INLINE_LAMBDA {
-      const auto batch = [&](int64_t first, int64_t rows) L2NORM_INLINE_LAMBDA {
-        const Moments<Wide> moments = measure(self.RowOffset(block, first), rows);
-        hn::Store(moments.squares, kWide, sums.squares.sum + first);
-        if constexpr (Pass::kBackward) hn::Store(moments.dot, kWide, sums.dot.sum + first);
+    const Vector uniform = pass_.ScaleAt(0);
+    const auto accumulate = [&](int64_t first, int64_t length) L2NORM_INLINE_LAMBDA {
+      return [&, length, offset = block.offset + first * length](
+                 auto& chain, int64_t row, int64_t position, auto extent) L2NORM_INLINE_LAMBDA {
+        const int64_t at = offset + row * length + position;
+        Prefetch<kL1>(self.prefetched_, at);
+        self.pass_.Accumulate(chain, at, extent, self.Scales(position, extent, uniform));
       };
-      int64_t first = 0;
-      for (; first + kWideLanes <= block.count; first += kWideLanes) batch(first, kWideLanes);
-      if (first < block.count) batch(first, block.count - first);
     };
     if (length_ > kShortLength) {
-      return in_batches([&](int64_t offset, int64_t rows) L2NORM_INLINE_LAMBDA {
-        return self.MeasureInTurn(offset, rows, begin, end);
-      });
+      return Loops::InBatches(
+          block.count, sums, [&](int64_t first, int64_t rows) L2NORM_INLINE_LAMBDA {
+            return Loops::InTurn(rows, begin, end, accumulate(first, self.length_));
+          });
     }
     WithCommonLengths(length_, [&](int64_t length) L2NORM_INLINE_LAMBDA {
-      in_batches([&](int64_t offset, int64_t rows)
-                     L2NORM_INLINE_LAMBDA { return self.MeasureAbreast(offset, rows, length); });
+      Loops::InBatches(block.count, sums, [&](int64_t first, int64_t rows) L2NORM_INLINE_LAMBDA {
+        return Loops::Abreast(rows, length, accumulate(first, length));
+      });
     });
   }
 
@@ -95,12 +96,7 @@ class Rows {
   HWY_NOINLINE WideMask ZeroRows(const Element* tensor, const Block& block, int64_t first) const {
     uint8_t bits[8] = {};
     for (int64_t row = first; row < std::min(first + kWideLanes, block.count); ++row) {
-      const Element* values = tensor + RowOffset(block, row);
-      bool zero = true;
-      for (int64_t i = 0; zero && i < length_; i += Io::kCount) {
-        const Vector part = Io::Load(values + i, std::min(Io::kCount, length_ - i));
-        zero = hn::AllTrue(Io::kTag, part == Pass::Zero());
-      }
+      const bool zero = IsZero(tensor + RowOffset(block, row), length_, 1);
       bits[0] |= static_cast<int>(zero) << (row - first);
     }
     return hn::LoadMaskBits(kWide, bits);
@@ -110,8 +106,9 @@ class Rows {
   using Io = typename Pass::Io;
   using Work = typename Pass::Work;
   using Vector = typename Pass::Vector;
-  static constexpr int64_t kRun =
-      (sizeof(Element) == 2 && !Pass::kBackward ? kCoarseRunTerms : kRunTerms<Work>)*Io::kCount;
+  using Loops =
+      Summation<typename Pass::Type, Pass::kMoments,
+                sizeof(Element) == 2 && !Pass::kBackward ? kCoarseRunTerms : kRunTerms<Work>>;
   static constexpr int64_t kShortLength = kRunTerms<Work> * Io::kCount;
   static constexpr int64_t kBlockElements = 16384 / Pass::kInputBytes;
   // Fetching the next row early pays only while both stay in L2.
@@ -138,78 +135,6 @@ class Rows {
   HWY_INLINE Vector Scales(int64_t position, Extent extent, Vector uniform) const {
     if (!Pass::kScaled || pass_.scale_stride == 0) return uniform;
     return Io::Load(pass_.scale + position, extent);
-  }
-
-  template <class Extent>
-  HWY_INLINE void Accumulate(Moments<Vector>& chain, int64_t offset, int64_t position,
-                             Extent extent, Vector uniform) const {
-    Prefetch<kL1>(prefetched_, offset + position);
-    pass_.Accumulate(chain, offset + position, extent, Scales(position, extent, uniform));
-  }
-
-  // Short rows advance together, a vector of each at a time, and so share one loop's overhead.
-  HWY_INLINE Moments<Wide> MeasureAbreast(int64_t offset, int64_t rows, int64_t length) const {
-    const Vector uniform = pass_.ScaleAt(0);
-    Moments<Wide> total{hn::Zero(kWide), hn::Zero(kWide)};
-    for (int64_t begin = 0; begin < length; begin += kRun / 2) {
-      Moments<Vector> chains[kWideLanes];
-      for (auto& chain : chains) chain = {Pass::Zero(), Pass::Zero()};
-      const auto advance = [&](int64_t position, auto extent) L2NORM_INLINE_LAMBDA {
-        HWY_UNROLL(8)
-        for (int64_t row = 0; row < kWideLanes; ++row) {
-          const int64_t start = offset + std::min(row, rows - 1) * length;
-          Accumulate(chains[row], start, position, extent, uniform);
-        }
-      };
-      Io::ForEach(begin, std::min(length, begin + kRun / 2), advance);
-      total.squares += SumEachChain([&](int64_t row) { return chains[row].squares; });
-      total.dot += SumEachChain([&](int64_t row) { return chains[row].dot; });
-    }
-    return total;
-  }
-
-  HWY_INLINE Moments<Wide> MeasureInTurn(int64_t offset, int64_t rows, int64_t begin,
-                                         int64_t end) const {
-    Wide squares[kWideLanes];
-    Wide dots[kWideLanes];
-    HWY_UNROLL(1)
-    for (int64_t row = 0; row < kWideLanes; ++row) {
-      Moments<Wide> moments{hn::Zero(kWide), hn::Zero(kWide)};
-      if (row < rows) moments = MeasureRow(offset + row * length_, begin, end);
-      squares[row] = moments.squares;
-      dots[row] = moments.dot;
-    }
-    return {SumEachVector(squares), SumEachVector(dots)};
-  }
-
-  HWY_INLINE Moments<Wide> MeasureRow(int64_t offset, int64_t begin, int64_t end) const {
-    RunningSum<Work> squares;
-    RunningSum<Work> dot;
-    const auto add_run = [&](int64_t count) L2NORM_INLINE_LAMBDA {
-      const Moments<Vector> run = MeasureRun(offset, begin, count);
-      squares.Add(run.squares);
-      dot.Add(run.dot);
-    };
-    for (; begin + kRun <= end; begin += kRun) add_run(kRun);
-    if (begin < end) add_run(end - begin);
-    return {squares.lanes(), dot.lanes()};
-  }
-
-  HWY_INLINE Moments<Vector> MeasureRun(int64_t offset, int64_t begin, int64_t count) const {
-    Moments<Vector> even{Pass::Zero(), Pass::Zero()};
-    Moments<Vector> odd = even;
-    const Vector uniform = pass_.ScaleAt(0);
-    int64_t i = 0;
-    for (; i + 2 * Io::kCount <= count; i += 2 * Io::kCount) {
-      Accumulate(even, offset, begin + i, Whole{}, uniform);
-      Accumulate(odd, offset, begin + i + Io::kCount, Whole{}, uniform);
-    }
-    if (i + Io::kCount <= count) {
-      Accumulate(even, offset, begin + i, Whole{}, uniform);
-      i += Io::kCount;
-    }
-    if (i < count) Accumulate(odd, offset, begin + i, count - i, uniform);
-    return Pass::Join(even, odd);
   }
 
   Pass pass_;

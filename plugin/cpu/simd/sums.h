@@ -16,11 +16,16 @@ inline constexpr int64_t kRunTerms = sizeof(Work) == 4 ? 8 : 4;
 // For a 16-bit y, whose own rounding is thousands of times larger than the sum's.
 inline constexpr int64_t kCoarseRunTerms = 32;
 
-// What a row is reduced to: sum(x^2) and, for the gradient, sum(dy * x).
-template <class Value>
+// What a row is reduced to. Y needs the first sum, dX the first two, and a cosine all three.
+enum Moment : uint8_t {
+  kSquares,       // sum(x^2), or sum(a^2)
+  kDot,           // sum(dy * x), or sum(a * b)
+  kOtherSquares,  // sum(b^2)
+};
+
+template <class Value, int kCount>
 struct Moments {
-  Value squares;
-  Value dot;
+  Value of[kCount];
 };
 
 // The sum of several runs along one row, still spread over the lanes.
@@ -70,6 +75,31 @@ HWY_INLINE Wide SumEachVector(const Wide* rows) {
     const Wide high = SumEachVector<kRows / 2>(rows + kRows / 2);
     return hn::Add(hn::ConcatEven(kWide, high, low), hn::ConcatOdd(kWide, high, low));
   }
+}
+
+// As SumEachVector, but each addition's rounding error is kept in `errors`.
+template <int64_t kRows>
+HWY_INLINE Wide SumEachVector(const Wide* rows, Wide& errors) {
+  if constexpr (kRows == 1) {
+    errors = hn::Zero(kWide);
+    return rows[0];
+  } else {
+    Wide lost[2];
+    const Wide low = SumEachVector<kRows / 2>(rows, lost[0]);
+    const Wide high = SumEachVector<kRows / 2>(rows + kRows / 2, lost[1]);
+    const Wide even = hn::ConcatEven(kWide, high, low);
+    const Wide odd = hn::ConcatOdd(kWide, high, low);
+    const Wide sum = even + odd;
+    const Wide odd_part = sum - even;
+    errors = SumEachVector<2>(lost) + ((even - (sum - odd_part)) + (odd - odd_part));
+    return sum;
+  }
+}
+
+HWY_INLINE Wide SumEachVectorExactly(const Wide* rows) {
+  Wide errors;
+  const Wide sums = SumEachVector<kWideLanes>(rows, errors);
+  return sums + errors;
 }
 
 // As SumEachVector, for vectors that each hold half a run. That leaves float32 one rounding to

@@ -10,17 +10,16 @@ from runtime_tests.parity.backends import Backend
 from runtime_tests.parity.backends.c_abi import problem_of
 
 SOURCE = Path(__file__).parent
+FORWARD, GRADIENT, COSINE = range(3)
 
 
 class Runner(Backend):
     def __init__(self, process):
         self.process = process
 
-    def _call(self, case, is_backward, inputs, like):
+    def _call(self, computation, problem, inputs, like):
         tensors = [tensor.tobytes() for tensor in inputs if tensor is not None]
-        self.process.stdin.write(
-            b"".join([bytes(problem_of(case)), np.int64(is_backward).tobytes(), *tensors])
-        )
+        self.process.stdin.write(b"".join([np.int64(computation).tobytes(), problem, *tensors]))
         self.process.stdin.flush()
         return [None if tensor is None else self._read(tensor) for tensor in like]
 
@@ -30,10 +29,17 @@ class Runner(Backend):
         return np.frombuffer(reply, like.dtype).reshape(like.shape)
 
     def forward(self, case):
-        return lambda x, scale: self._call(case, False, [x, scale], [x])[0]
+        return lambda x, scale: self._call(FORWARD, problem_of(case), [x, scale], [x])[0]
 
     def gradient(self, case):
-        return lambda dy, x, scale: self._call(case, True, [dy, x, scale], [x, scale])
+        return lambda dy, x, scale: self._call(
+            GRADIENT, problem_of(case), [dy, x, scale], [x, scale]
+        )
+
+    def cosine(self, pair, a, b):
+        c = np.empty(pair.result_shape, a.dtype)
+        sizes = np.int64([*a.shape, *b.shape, a.nbytes, b.nbytes, c.nbytes])
+        return self._call(COSINE, pair.problem, [sizes, a, b], [c])[0]
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 // Serves calls of the C ABI over standard input and output, so that the Python tests can reach a
 // build that Python cannot load: one for another processor, or one with a sanitizer.
-// A request is a problem, a 64-bit "is backward", then [dy], x and [scale]; the reply is the
-// outputs.
+// A request is a 64-bit Computation, its problem and its inputs. The reply is the outputs.
 #include <cstdio>
 #include <cstdlib>
 #include <thread>
@@ -47,35 +46,63 @@ void OnTwoThreads(void* /*context*/, int64_t count, l2norm_task task, void* argu
   other.join();
 }
 
+const l2norm_thread_pool kPool{OnTwoThreads, nullptr};
+
+template <class Value>
+Value Read() {
+  Value value{};
+  if (std::fread(&value, sizeof value, 1, stdin) != 1) Check("the request is cut off");
+  return value;
+}
+
+void Normalise(bool is_backward, size_t shift, bool in_place) {
+  const auto problem = Read<l2norm_problem>();
+  const size_t element = l2norm::ElementSize(problem.type);
+  const size_t bytes = element * l2norm::ElementCount(problem);
+  const size_t scale_bytes = element * problem.scale_count;
+  Tensor dy(is_backward ? bytes : 0, shift);
+  Tensor x(bytes, shift);
+  Tensor scale(scale_bytes, shift);
+  for (Tensor* input : {&dy, &x, &scale}) input->Read();
+  Tensor apart(bytes, shift);
+  Tensor& out = in_place ? x : apart;
+  Tensor dscale(is_backward ? scale_bytes : 0, shift);
+  Check(is_backward ? l2norm_cpu_backward(&problem, dy.data(), x.data(), scale.data(), out.data(),
+                                          dscale.data(), &kPool)
+                    : l2norm_cpu_forward(&problem, x.data(), scale.data(), out.data(), &kPool));
+  out.Write();
+  dscale.Write();
+}
+
+// After the problem come both shapes, and then the sizes of a, b and c in bytes.
+void Cosine(size_t shift) {
+  auto problem = Read<l2norm_cosine_problem>();
+  std::vector<int64_t> extents(problem.a_rank + problem.b_rank);
+  for (int64_t& extent : extents) extent = Read<int64_t>();
+  problem.a_shape = extents.data();
+  problem.b_shape = extents.data() + problem.a_rank;
+  Tensor a(Read<int64_t>(), shift);
+  Tensor b(Read<int64_t>(), shift);
+  Tensor c(Read<int64_t>(), shift);
+  a.Read();
+  b.Read();
+  Check(l2norm_cpu_cosine_similarity(&problem, a.data(), b.data(), c.data(), &kPool));
+  c.Write();
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
   if (argc > 1) Check(l2norm_cpu_use_instruction_set(argv[1]));
-  const l2norm_thread_pool pool{OnTwoThreads, nullptr};
-  struct {
-    l2norm_problem problem;
-    int64_t is_backward;
-  } request{};
+  int64_t number = 0;
   // Calls take turns at being aligned or not, and at writing over x or not.
-  for (int turn = 0; std::fread(&request, sizeof request, 1, stdin) == 1; ++turn) {
-    const auto& [problem, is_backward] = request;
-    const size_t element = l2norm::ElementSize(problem.type);
-    const size_t bytes = element * l2norm::ElementCount(problem);
-    const size_t scale_bytes = element * problem.scale_count;
-    const size_t shift = turn % 2;
-    Tensor dy(is_backward != 0 ? bytes : 0, shift);
-    Tensor x(bytes, shift);
-    Tensor scale(scale_bytes, shift);
-    for (Tensor* input : {&dy, &x, &scale}) input->Read();
-    Tensor apart(bytes, shift);
-    Tensor& out = turn % 5 == 4 ? x : apart;
-    Tensor dscale(is_backward != 0 ? scale_bytes : 0, shift);
-    Check(is_backward != 0
-              ? l2norm_cpu_backward(&problem, dy.data(), x.data(), scale.data(), out.data(),
-                                    dscale.data(), &pool)
-              : l2norm_cpu_forward(&problem, x.data(), scale.data(), out.data(), &pool));
-    out.Write();
-    dscale.Write();
+  for (int turn = 0; std::fread(&number, sizeof number, 1, stdin) == 1; ++turn) {
+    const auto computation = static_cast<l2norm::Computation>(number);
+    if (computation == l2norm::Computation::kCosine) {
+      Cosine(turn % 2);
+    } else {
+      Normalise(computation == l2norm::Computation::kGradient, turn % 2, turn % 5 == 4);
+    }
     std::fflush(stdout);
   }
 }

@@ -1,0 +1,242 @@
+// CosineSimilarity, compiled once per instruction set: for each block of rows, sum and apply the
+// formula. The order of every sum follows from the shape alone, so threads do not change a bit.
+#include <array>
+#include <memory>
+
+#include "cpu/careful_row.h"
+#include "cpu/simd/factors.h"
+#include "cpu/simd/measure.h"
+#include "cpu/tasks.h"
+
+namespace l2norm::cpu::L2NORM_ISA {
+namespace {
+
+// A block lies along the result's last axis. kAcross: its rows lie side by side, as in columns.h.
+// kQuery: B is broadcast along that axis, so one row of it serves the whole block.
+template <class T, bool kAcross, bool kQuery>
+class CosineKernel {
+ public:
+  explicit CosineKernel(const CosineCall& call)
+      : call_(call),
+        plan_(call.plan),
+        width_(BlockWidth(plan_)),
+        blocks_per_line_(hwy::DivCeil(plan_.axes.back().extent, width_)),
+        segment_length_(SegmentLength(plan_.length, kAcross ? 128 : 1 << 15)),
+        segments_(hwy::DivCeil(plan_.length, segment_length_)) {}
+
+  void Run() const {
+    const int64_t blocks = plan_.count / plan_.axes.back().extent * blocks_per_line_;
+    // In floating point, because a broadcast can make the work too large for 64 bits.
+    const double bytes = static_cast<double>(plan_.count) * plan_.length * kInputBytes;
+    const auto worthwhile = static_cast<int64_t>(std::min<double>(bytes / kTaskBytes, kMaxTasks));
+    if (call_.pool != nullptr && worthwhile > 1 && blocks < kFewBlocks && segments_ > blocks) {
+      return RunSharingBlocks(blocks);
+    }
+    const int64_t tasks = std::clamp<int64_t>(worthwhile, 1, blocks);
+    RunTasks(call_.pool, tasks,
+             [&](int64_t task) { RunBlocks(blocks * task / tasks, blocks * (task + 1) / tasks); });
+  }
+
+ private:
+  using Io = Lanes<T>;
+  using Work = typename Io::Work;
+  using Element = Unaligned<T>;
+  static constexpr bool kIsDouble = std::is_same_v<T, double>;
+  static constexpr int64_t kInputBytes = sizeof(T) * (kQuery ? 1 : 2);
+  static constexpr int64_t kMaxRows = kAcross ? 1024 : 128;
+  static constexpr int64_t kAhead = 2048 / sizeof(T);  // of a contiguous read, to prefetch
+  using Sums = BlockSums<kMaxRows, 3>;
+
+  // A rounding can move the result by 2u: once in the dot product, and by half in each norm. So
+  // float32 runs may round only three times. Float64 also rounds in the formula.
+  static constexpr int64_t kTerms = kIsDouble ? 2 : sizeof(T) == 4 ? 4 : 8;
+  // Underflow in the sums is negligible beside a d of kSmallest or more, and no sum has overflowed
+  // if the squares are at most kLargest.
+  static constexpr double kSmallest = kIsDouble ? 0x1p-450 : 0x1p-40;
+  static constexpr double kLargest = kIsDouble ? 0x1p900 : 0x1p120;
+
+  struct Block {
+    const Element* a;
+    const Element* b;
+    Element* c;
+    int64_t count;
+  };
+
+  // Equal parts of the last axis. Contiguous blocks are small enough to share out evenly.
+  static int64_t BlockWidth(const CosinePlan& plan) {
+    const int64_t extent = plan.axes.back().extent;
+    if (kAcross)
+      return hwy::RoundUpTo(hwy::DivCeil(extent, hwy::DivCeil(extent, kMaxRows)), kCacheLine);
+    const int64_t rows = std::clamp<int64_t>(kTaskBytes / kInputBytes / plan.length, 1, kMaxRows);
+    return rows < kWideLanes ? rows : rows - rows % kWideLanes;
+  }
+
+  Block BlockAt(int64_t index) const {
+    const CosinePlan::Axis& last = plan_.axes.back();
+    int64_t line = index / blocks_per_line_;
+    const int64_t first = index % blocks_per_line_ * width_;
+    Block block{static_cast<const Element*>(call_.a) + first * last.a_stride,
+                static_cast<const Element*>(call_.b) + first * last.b_stride,
+                static_cast<Element*>(call_.c) + line * last.extent + first,
+                std::min(width_, last.extent - first)};
+    for (auto axis = plan_.axes.rbegin() + 1; line != 0; line /= axis++->extent) {
+      block.a += line % axis->extent * axis->a_stride;
+      block.b += line % axis->extent * axis->b_stride;
+    }
+    return block;
+  }
+
+  HWY_NOINLINE void RunBlocks(int64_t first, int64_t end) const {
+    Sums sums;
+    Sums part;
+    for (int64_t index = first; index < end; ++index) {
+      const Block block = BlockAt(index);
+      for (int64_t segment = 0; segment < segments_; ++segment) {
+        Measure(block, segment, segments_ == 1 ? sums : part);
+        if (segments_ > 1) MergeSegment(segment, block.count, part, sums);
+      }
+      Finish(block, sums);
+    }
+  }
+
+  HWY_NOINLINE void RunSharingBlocks(int64_t blocks) const {
+    const std::unique_ptr<Sums[]> parts(new Sums[segments_]);
+    Sums sums;
+    for (int64_t index = 0; index < blocks; ++index) {
+      const Block block = BlockAt(index);
+      RunTasks(call_.pool, segments_,
+               [&](int64_t segment) { Measure(block, segment, parts[segment]); });
+      for (int64_t segment = 0; segment < segments_; ++segment) {
+        MergeSegment(segment, block.count, parts[segment], sums);
+      }
+      Finish(block, sums);
+    }
+  }
+
+  HWY_NOINLINE void Measure(const Block& block, int64_t segment, Sums& sums) const {
+    const int64_t begin = segment * segment_length_;
+    const int64_t end = std::min(plan_.length, begin + segment_length_);
+    if constexpr (kQuery) {
+      Sum<1>({block.b, nullptr, nullptr, 1}, plan_.b_step, begin, end, sums);
+      const Wide squares = hn::Set(kWide, sums.of[kSquares].sum[0]);
+      for (int64_t row = 0; row < block.count; row += kWideLanes) {
+        hn::Store(squares, kWide, sums.of[kOtherSquares].sum + row);
+      }
+    }
+    Sum<kQuery ? 2 : 3>(block, plan_.a_step, begin, end, sums);
+  }
+
+  // The first kMoments sums of each row, over positions [begin, end).
+  template <int kMoments>
+  HWY_INLINE void Sum(const Block block, int64_t a_step, int64_t begin, int64_t end,
+                      Sums& sums) const {
+    using Loops = Summation<T, kMoments, kTerms, kIsDouble>;
+    const auto add = [](auto& chain, auto a, const auto& load_b) L2NORM_INLINE_LAMBDA {
+      chain.of[kSquares] = hn::MulAdd(a, a, chain.of[kSquares]);
+      if constexpr (kMoments > 1) {
+        const auto b = load_b();
+        chain.of[kDot] = hn::MulAdd(a, b, chain.of[kDot]);
+        if constexpr (kMoments > 2)
+          chain.of[kOtherSquares] = hn::MulAdd(b, b, chain.of[kOtherSquares]);
+      }
+    };
+    if constexpr (kAcross) {
+      const int64_t b_step = plan_.b_step;
+      Loops::Across(
+          block.count, begin, end, sums, [&](int64_t first, int64_t terms) L2NORM_INLINE_LAMBDA {
+            std::array<typename Io::Vector, kTerms> query{};
+            for (int64_t i = 0; kMoments == 2 && i < terms; ++i) {
+              query[i] = hn::Set(Io::kTag, block.b[(first + i) * b_step].template As<Work>());
+            }
+            return [=](auto& chain, int64_t row, int64_t i, auto extent) L2NORM_INLINE_LAMBDA {
+              Prefetch<kL1>(block.a, (first + i + kTerms) * a_step + row);
+              add(chain, Io::Load(block.a + (first + i) * a_step + row, extent),
+                  [&]() L2NORM_INLINE_LAMBDA {
+                    if constexpr (kQuery) return query[i];
+                    Prefetch<kL1>(block.b, (first + i + kTerms) * b_step + row);
+                    return Io::Load(block.b + (first + i) * b_step + row, extent);
+                  });
+            };
+          });
+    } else {
+      const int64_t length = plan_.length;
+      Loops::InBatches(block.count, sums, [&](int64_t first, int64_t rows) L2NORM_INLINE_LAMBDA {
+        const auto accumulate = [&](auto& chain, int64_t row, int64_t position,
+                                    auto extent) L2NORM_INLINE_LAMBDA {
+          const int64_t at = (first + row) * length + position;
+          Prefetch<kL1>(block.a, at + kAhead);
+          add(chain, Io::Load(block.a + at, extent), [&]() L2NORM_INLINE_LAMBDA {
+            if constexpr (!kQuery) Prefetch<kL1>(block.b, at + kAhead);
+            return Io::Load(block.b + (kQuery ? position : at), extent);
+          });
+        };
+        if (!kIsDouble && length <= kTerms / 2 * Io::kCount)
+          return Loops::Abreast(rows, length, accumulate);
+        return Loops::InTurn(rows, begin, end, accumulate);
+      });
+    }
+  }
+
+  HWY_NOINLINE void Finish(const Block& block, const Sums& sums) const {
+    constexpr auto kOf = WideMath::Constant;
+    const auto& [sum_epsilon, min_norm, norm_epsilon] = plan_.epsilons;
+    const Epsilons<Wide> epsilons{kOf(sum_epsilon), kOf(min_norm), kOf(norm_epsilon)};
+    const Wide min_product = kOf(plan_.min_product);
+    alignas(kCacheLine) Work results[kMaxRows];
+    DoubtfulRows<kMaxRows> doubtful;
+    for (int64_t first = 0; first < block.count; first += kWideLanes) {
+      const Wide a_squares = hn::Load(kWide, sums.of[kSquares].sum + first);
+      const Wide b_squares = hn::Load(kWide, sums.of[kOtherSquares].sum + first);
+      const Wide a_norm = RowFormula<WideMath>(a_squares, epsilons).denominator();
+      const Wide b_norm = RowFormula<WideMath>(b_squares, epsilons).denominator();
+      const Wide dot = hn::Load(kWide, sums.of[kDot].sum + first);
+      StoreAsWork(Cosine<WideMath>(dot, a_norm, b_norm, min_product), results + first);
+      const Wide squares = a_squares + b_squares;
+      WideMask safe = hn::And(hn::Min(a_norm, b_norm) >= kOf(kSmallest), squares <= kOf(kLargest));
+      // A NaN sum proves that the row holds NaN, except in float64, where overflow gives NaN too.
+      if constexpr (!kIsDouble) safe = hn::Or(safe, hn::IsNaN(squares));
+      doubtful.Add(hn::AndNot(safe, hn::FirstN(kWide, std::min(kWideLanes, block.count - first))),
+                   first);
+    }
+    Io::ForEach(0, block.count, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
+      Io::Store(Lanes<Work>::Load(results + row, extent), block.c + row, extent);
+    });
+    for (int64_t i = 0; i < doubtful.count; ++i) Redo(block, doubtful.rows[i], sums);
+  }
+
+  void Redo(const Block& block, int64_t row, const Sums& sums) const {
+    const Element* a = block.a + row * plan_.axes.back().a_stride;
+    const Element* b = block.b + row * plan_.axes.back().b_stride;
+    const double a_squares = sums.of[kSquares].sum[row];
+    const double b_squares = sums.of[kOtherSquares].sum[row];
+    // Padding makes zero rows common, so they are spared the slow path.
+    const bool is_zero = a_squares + b_squares <= kLargest &&
+                         ((a_squares == 0 && IsZero(a, plan_.length, plan_.a_step)) ||
+                          (b_squares == 0 && IsZero(b, plan_.length, plan_.b_step)));
+    block.c[row].Set(is_zero ? 0 : CarefulCosine(plan_, a, b));
+  }
+
+  const CosineCall& call_;
+  const CosinePlan& plan_;
+  int64_t width_;
+  int64_t blocks_per_line_;
+  int64_t segment_length_;
+  int64_t segments_;
+};
+
+template <class T, bool kAcross>
+void RunLayout(const CosineCall& call) {
+  call.plan.axes.back().b_stride == 0 ? CosineKernel<T, kAcross, true>(call).Run()
+                                      : CosineKernel<T, kAcross, false>(call).Run();
+}
+
+}  // namespace
+
+void RunCosine(const CosineCall& call) {
+  WithElementType(call.plan.type, [&](auto element) {
+    using T = decltype(element);
+    call.plan.a_step == 1 ? RunLayout<T, false>(call) : RunLayout<T, true>(call);
+  });
+}
+
+}  // namespace l2norm::cpu::L2NORM_ISA

@@ -1,0 +1,177 @@
+// The loops that sum rows, for every kernel. They fix the order of the additions. The caller's
+// accumulate(chain, row, position, extent) loads one vector and adds its terms to `chain`.
+#ifndef L2NORM_CPU_SIMD_MEASURE_H_
+#define L2NORM_CPU_SIMD_MEASURE_H_
+
+#include <algorithm>
+
+#include "cpu/simd/sums.h"
+
+namespace l2norm::cpu::L2NORM_ISA {
+
+// Less input than this is not worth waking a thread for.
+inline constexpr int64_t kTaskBytes = int64_t{128} << 10;
+inline constexpr int64_t kMaxTasks = 64;
+inline constexpr int64_t kMaxSegments = 32;
+// With fewer blocks than this, threads share each block's segments.
+inline constexpr int64_t kFewBlocks = 8;
+
+// Long rows are summed in segments that depend on the length alone.
+inline int64_t SegmentLength(int64_t length, int64_t preferred) {
+  if (length <= preferred) return length;
+  const int64_t segments = std::min(kMaxSegments, hwy::DivCeil(length, preferred));
+  return hwy::RoundUpTo(hwy::DivCeil(length, segments), kCacheLine);
+}
+
+template <int64_t kRows, int kMoments>
+using BlockSums = Moments<BlockSum<kRows>, kMoments>;
+
+// Adds one segment's sums to those of the segments before it.
+template <int64_t kRows, int kMoments>
+void MergeSegment(int64_t segment, int64_t rows, const BlockSums<kRows, kMoments>& part,
+                  BlockSums<kRows, kMoments>& sums) {
+  for (int m = 0; m < kMoments; ++m) {
+    if (segment == 0) sums.of[m].Clear(rows);
+    sums.of[m].Add(part.of[m], rows);
+  }
+}
+
+// Takes kMoments sums of each row, in runs of kTerms. With kExactLanes, adding up a contiguous
+// row's lanes rounds only once.
+template <class T, int kMoments, int64_t kTerms, bool kExactLanes = false>
+class Summation {
+ public:
+  using Io = Lanes<T>;
+  using Chain = Moments<typename Io::Vector, kMoments>;
+  using Totals = Moments<Wide, kMoments>;
+
+  // Calls measure(first, rows) for each vector of a block's rows, and stores the totals.
+  template <class Sums, class Measure>
+  static HWY_INLINE void InBatches(int64_t count, Sums& sums, const Measure& measure) {
+    const auto batch = [&](int64_t first, int64_t rows) L2NORM_INLINE_LAMBDA {
+      const Totals totals = measure(first, rows);
+      for (int m = 0; m < kMoments; ++m) hn::Store(totals.of[m], kWide, sums.of[m].sum + first);
+    };
+    int64_t first = 0;
+    for (; first + kWideLanes <= count; first += kWideLanes) batch(first, kWideLanes);
+    if (first < count) batch(first, count - first);
+  }
+
+  // Short contiguous rows advance together, a vector of each at a time, and so share one loop.
+  template <class Accumulate>
+  static HWY_INLINE Totals Abreast(int64_t rows, int64_t length, const Accumulate& accumulate) {
+    Totals totals;
+    for (Wide& total : totals.of) total = hn::Zero(kWide);
+    for (int64_t begin = 0; begin < length; begin += kRun / 2) {
+      Chain chains[kWideLanes];
+      for (Chain& chain : chains) chain = Empty();
+      const auto advance = [&](int64_t position, auto extent) L2NORM_INLINE_LAMBDA {
+        HWY_UNROLL(8)
+        for (int64_t row = 0; row < kWideLanes; ++row) {
+          accumulate(chains[row], std::min(row, rows - 1), position, extent);
+        }
+      };
+      Io::ForEach(begin, std::min(length, begin + kRun / 2), advance);
+      HWY_UNROLL(3)
+      for (int m = 0; m < kMoments; ++m) {
+        totals.of[m] += SumEachChain([&](int64_t row) { return chains[row].of[m]; });
+      }
+    }
+    return totals;
+  }
+
+  // Positions [begin, end) of longer contiguous rows, one row after another.
+  template <class Accumulate>
+  static HWY_INLINE Totals InTurn(int64_t rows, int64_t begin, int64_t end,
+                                  const Accumulate& accumulate) {
+    Wide lanes[kMoments][kWideLanes];
+    HWY_UNROLL(1)
+    for (int64_t row = 0; row < kWideLanes; ++row) {
+      RunningSum<typename Io::Work> sums[kMoments];
+      const auto add_run = [&](int64_t first, int64_t count) L2NORM_INLINE_LAMBDA {
+        const Chain run = Run(row, first, count, accumulate);
+        for (int m = 0; m < kMoments; ++m) sums[m].Add(run.of[m]);
+      };
+      if (row < rows) {
+        int64_t first = begin;
+        for (; first + kRun <= end; first += kRun) add_run(first, kRun);
+        if (first < end) add_run(first, end - first);
+      }
+      for (int m = 0; m < kMoments; ++m) lanes[m][row] = sums[m].lanes();
+    }
+    Totals totals;
+    for (int m = 0; m < kMoments; ++m) {
+      totals.of[m] = kExactLanes ? SumEachVectorExactly(lanes[m]) : SumEachVector(lanes[m]);
+    }
+    return totals;
+  }
+
+  // Positions [begin, end) of rows that lie side by side, one in each lane. For each run,
+  // start(first, terms) returns its accumulate, whose positions count from `first`.
+  template <class Sums, class Start>
+  static HWY_INLINE void Across(int64_t rows, int64_t begin, int64_t end, Sums& sums,
+                                const Start& start) {
+    for (int m = 0; m < kMoments; ++m) sums.of[m].Clear(rows);
+    const auto add_run = [&](int64_t terms) L2NORM_INLINE_LAMBDA {
+      const auto accumulate = start(begin, terms);
+      Io::ForEach(0, rows, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
+        Chain even = Empty();
+        Chain odd = even;
+        HWY_UNROLL(8)
+        for (int64_t i = 0; i < kTerms; ++i) {
+          if (i >= terms) break;
+          accumulate(i % 2 == 0 ? even : odd, row, i, extent);
+        }
+        for (int m = 0; m < kMoments; ++m) {
+          AddLanewise(even.of[m] + odd.of[m], sums.of[m].sum + row, sums.of[m].excess + row);
+        }
+      });
+    };
+    for (; begin + kTerms <= end; begin += kTerms) add_run(kTerms);
+    if (begin < end) add_run(end - begin);
+  }
+
+ private:
+  static constexpr int64_t kRun = kTerms * Io::kCount;
+
+  static HWY_INLINE Chain Empty() {
+    Chain chain;
+    for (auto& sum : chain.of) sum = hn::Zero(Io::kTag);
+    return chain;
+  }
+
+  template <class Accumulate>
+  static HWY_INLINE Chain Run(int64_t row, int64_t begin, int64_t count,
+                              const Accumulate& accumulate) {
+    Chain even = Empty();
+    Chain odd = even;
+    int64_t i = 0;
+    for (; i + 2 * Io::kCount <= count; i += 2 * Io::kCount) {
+      accumulate(even, row, begin + i, Whole{});
+      accumulate(odd, row, begin + i + Io::kCount, Whole{});
+    }
+    if (i + Io::kCount <= count) {
+      accumulate(even, row, begin + i, Whole{});
+      i += Io::kCount;
+    }
+    if (i < count) accumulate(odd, row, begin + i, count - i);
+    for (int m = 0; m < kMoments; ++m) even.of[m] += odd.of[m];
+    return even;
+  }
+};
+
+// Whether `length` elements, `step` apart, are all zero.
+template <class T>
+bool IsZero(const Unaligned<T>* row, int64_t length, int64_t step) {
+  using Io = Lanes<T>;
+  const int64_t width = step == 1 ? Io::kCount : 1;
+  for (int64_t i = 0; i < length; i += width) {
+    const auto part = Io::Load(row + i * step, std::min(width, length - i));
+    if (!hn::AllTrue(Io::kTag, part == hn::Zero(Io::kTag))) return false;
+  }
+  return true;
+}
+
+}  // namespace l2norm::cpu::L2NORM_ISA
+
+#endif  // L2NORM_CPU_SIMD_MEASURE_H_
