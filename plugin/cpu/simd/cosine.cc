@@ -21,7 +21,7 @@ class CosineKernel {
         plan_(call.plan),
         width_(BlockWidth(plan_)),
         blocks_per_line_(hwy::DivCeil(plan_.axes.back().extent, width_)),
-        segment_length_(SegmentLength(plan_.length, kAcross ? 128 : 1 << 15)),
+        segment_length_(SegmentLength(plan_.length, kSegmentLength)),
         segments_(hwy::DivCeil(plan_.length, segment_length_)) {}
 
   void Run() const {
@@ -43,8 +43,9 @@ class CosineKernel {
   using Element = Unaligned<T>;
   static constexpr bool kIsDouble = std::is_same_v<T, double>;
   static constexpr int64_t kInputBytes = sizeof(T) * (kQuery ? 1 : 2);
-  static constexpr int64_t kMaxRows = kAcross ? 1024 : 128;
-  static constexpr int64_t kAhead = 2048 / sizeof(T);  // of a contiguous read, to prefetch
+  static constexpr int64_t kMaxRows = kAcross ? 512 : 128;
+  static constexpr int64_t kAhead = 4096 / sizeof(T);  // of a contiguous read, to prefetch
+  static constexpr int64_t kSegmentLength = kAcross ? 128 : 1 << 15;
   using Sums = BlockSums<kMaxRows, 3>;
 
   // A rounding can move the result by 2u: once in the dot product, and by half in each norm. So
@@ -159,21 +160,26 @@ class CosineKernel {
             };
           });
     } else {
-      const int64_t length = plan_.length;
-      Loops::InBatches(block.count, sums, [&](int64_t first, int64_t rows) L2NORM_INLINE_LAMBDA {
-        const auto accumulate = [&](auto& chain, int64_t row, int64_t position,
-                                    auto extent) L2NORM_INLINE_LAMBDA {
-          const int64_t at = (first + row) * length + position;
-          Prefetch<kL1>(block.a, at + kAhead);
-          add(chain, Io::Load(block.a + at, extent), [&]() L2NORM_INLINE_LAMBDA {
-            if constexpr (!kQuery) Prefetch<kL1>(block.b, at + kAhead);
-            return Io::Load(block.b + (kQuery ? position : at), extent);
+      WithCommonLengths<(kMoments > 1 && sizeof(T) == 4 && Io::kCount >= 8)>(
+          plan_.length, [&](int64_t length) L2NORM_INLINE_LAMBDA {
+            Loops::InBatches(
+                block.count, sums, [&](int64_t first, int64_t rows) L2NORM_INLINE_LAMBDA {
+                  const auto accumulate = [&](auto& chain, int64_t row, int64_t position,
+                                              auto extent) L2NORM_INLINE_LAMBDA {
+                    const int64_t at = (first + row) * length + position;
+                    Prefetch<kL1>(block.a, at + kAhead);
+                    add(chain, Io::Load(block.a + at, extent), [&]() L2NORM_INLINE_LAMBDA {
+                      if constexpr (!kQuery) Prefetch<kL1>(block.b, at + kAhead);
+                      return Io::Load(block.b + (kQuery ? position : at), extent);
+                    });
+                  };
+                  if (!kIsDouble && length <= kTerms / 2 * Io::kCount)
+                    return Loops::Abreast(rows, length, accumulate);
+                  const bool is_whole = length <= kSegmentLength;  // known when the length is
+                  return Loops::InTurn(rows, is_whole ? 0 : begin, is_whole ? length : end,
+                                       accumulate);
+                });
           });
-        };
-        if (!kIsDouble && length <= kTerms / 2 * Io::kCount)
-          return Loops::Abreast(rows, length, accumulate);
-        return Loops::InTurn(rows, begin, end, accumulate);
-      });
     }
   }
 

@@ -23,6 +23,18 @@ inline int64_t SegmentLength(int64_t length, int64_t preferred) {
   return hwy::RoundUpTo(hwy::DivCeil(length, segments), kCacheLine);
 }
 
+// On short rows the loop costs as much as the work, so the usual lengths can be unrolled.
+template <bool kUnrolls, class Visit>
+HWY_INLINE void WithCommonLengths(int64_t length, const Visit& visit) {
+  if constexpr (kUnrolls) {
+    if (length == 16) return visit(16);
+    if (length == 32) return visit(32);
+    if (length == 64) return visit(64);
+    if (length == 128) return visit(128);
+  }
+  visit(length);
+}
+
 template <int64_t kRows, int kMoments>
 using BlockSums = Moments<BlockSum<kRows>, kMoments>;
 

@@ -55,7 +55,7 @@ class Rows {
             return Loops::InTurn(rows, begin, end, accumulate(first, self.length_));
           });
     }
-    WithCommonLengths(length_, [&](int64_t length) L2NORM_INLINE_LAMBDA {
+    WithCommonLengths<kUnrolls>(length_, [&](int64_t length) L2NORM_INLINE_LAMBDA {
       Loops::InBatches(block.count, sums, [&](int64_t first, int64_t rows) L2NORM_INLINE_LAMBDA {
         return Loops::Abreast(rows, length, accumulate(first, length));
       });
@@ -71,7 +71,7 @@ class Rows {
     const bool sums_dscale = Pass::kBackward && Pass::kScaled && totals.sum != nullptr;
     const Vector uniform = pass.ScaleAt(0);
     RunningSum<Work> dscale;
-    WithCommonLengths(end - begin, [&](int64_t count) L2NORM_INLINE_LAMBDA {
+    WithCommonLengths<kUnrolls>(end - begin, [&](int64_t count) L2NORM_INLINE_LAMBDA {
       for (int64_t row = 0; row < block.count; ++row) {
         const int64_t offset = self.RowOffset(block, row) + begin;
         const Vector inverse = hn::Set(Io::kTag, inverses[row]);
@@ -109,6 +109,7 @@ class Rows {
   using Loops =
       Summation<typename Pass::Type, Pass::kMoments,
                 sizeof(Element) == 2 && !Pass::kBackward ? kCoarseRunTerms : kRunTerms<Work>>;
+  static constexpr bool kUnrolls = Io::kCount >= 8 && !Pass::kScaled;
   static constexpr int64_t kShortLength = kRunTerms<Work> * Io::kCount;
   static constexpr int64_t kBlockElements = 16384 / Pass::kInputBytes;
   // Fetching the next row early pays only while both stay in L2.
@@ -117,18 +118,6 @@ class Rows {
   static int64_t BlockRows(int64_t length) {
     const int64_t rows = std::clamp<int64_t>(kBlockElements / length, 1, kMaxRows);
     return rows < kWideLanes ? rows : rows - rows % kWideLanes;
-  }
-
-  // On short rows the loop costs as much as the work, so the usual head sizes are unrolled.
-  template <class Visit>
-  static HWY_INLINE void WithCommonLengths(int64_t length, const Visit& visit) {
-    if constexpr (Io::kCount >= 8 && !Pass::kScaled) {
-      if (length == 16) return visit(16);
-      if (length == 32) return visit(32);
-      if (length == 64) return visit(64);
-      if (length == 128) return visit(128);
-    }
-    visit(length);
   }
 
   template <class Extent>
