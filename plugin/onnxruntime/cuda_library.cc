@@ -1,5 +1,7 @@
 // The library for ONNX Runtime's CUDA provider. It holds the CPU kernels too, since a domain can be
-// registered only once, and a session may place a node on either provider.
+// registered only once, and a session may place a node on either provider. It leaves out
+// the operators that have only a CPU kernel, though it cannot take back those that the CPU library
+// has already added to the same options.
 #include "cuda/launch.h"
 #include "onnxruntime/registration.h"
 #include "onnxruntime/status.h"

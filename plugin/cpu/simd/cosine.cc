@@ -132,15 +132,16 @@ class CosineKernel {
   HWY_INLINE void Sum(const Block block, int64_t a_step, int64_t begin, int64_t end,
                       Sums& sums) const {
     using Loops = Summation<T, kMoments, kTerms, kIsDouble>;
-    const auto add = [](auto& chain, auto a, const auto& load_b) L2NORM_INLINE_LAMBDA {
-      chain.of[kSquares] = hn::MulAdd(a, a, chain.of[kSquares]);
-      if constexpr (kMoments > 1) {
-        const auto b = load_b();
-        chain.of[kDot] = hn::MulAdd(a, b, chain.of[kDot]);
-        if constexpr (kMoments > 2)
-          chain.of[kOtherSquares] = hn::MulAdd(b, b, chain.of[kOtherSquares]);
-      }
-    };
+    const auto add = [](auto& chain, auto a, [[maybe_unused]] const auto& load_b)
+                         L2NORM_INLINE_LAMBDA {
+                           chain.of[kSquares] = hn::MulAdd(a, a, chain.of[kSquares]);
+                           if constexpr (kMoments > 1) {
+                             const auto b = load_b();
+                             chain.of[kDot] = hn::MulAdd(a, b, chain.of[kDot]);
+                             if constexpr (kMoments > 2)
+                               chain.of[kOtherSquares] = hn::MulAdd(b, b, chain.of[kOtherSquares]);
+                           }
+                         };
     if constexpr (kAcross) {
       const int64_t b_step = plan_.b_step;
       Loops::Across(
