@@ -40,8 +40,16 @@ def assert_autograds(model, x, folder):
         np.testing.assert_allclose(actual, expected[name], rtol=0, atol=limit, err_msg=name)
 
 
+class Squared(Branches):
+    """ONNX Runtime 1.19.2 has no float64 Cos for the gradient of a sine."""
+
+    def forward(self, x):
+        ys = (f(x * self.weights[name]) + 1 for name, f in self.functions.items())
+        return sum((y * y).mean() for y in ys)
+
+
 def check_branches(functions, shape, folder, dtype=torch.float32):
-    model = Branches(shape, functions).to(dtype)
+    model = (Branches if dtype == torch.float32 else Squared)(shape, functions).to(dtype)
     operators = export(model, torch.randn(3, *shape, dtype=dtype), folder)
     onnx.checker.check_model(folder / step_format.STEP_MODEL, full_check=True)
     for batch in 1, 5:
