@@ -21,7 +21,6 @@ from l2norm.training.step.faster.convolutions import (
 )
 from l2norm.training.step.faster.poles import values_with_poles
 from l2norm.training.step.faster.windows import Axis, Windows, input_windows
-from l2norm.training.step_format import LEARNING_RATES
 
 _ELEMENT_WISE = {
     *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Max", "Min", "Pow", "Sqrt", "Reciprocal", "Sign"),
@@ -43,6 +42,8 @@ def speed_up(model: ir.Model) -> None:
     for node in list(graph):
         if (result := rewriter.rewrite(node)) is not None:
             replaced[node.outputs[0]] = result
+        if node.outputs[0].dtype == ir.DataType.DOUBLE:
+            _avoid_matmul(rewriter.op.nodes)
         graph.insert_before(node, rewriter.op.nodes)
         rewriter.op.nodes.clear()
     for old, new in replaced.items():
@@ -54,19 +55,15 @@ def speed_up(model: ir.Model) -> None:
         new.type, new.shape = old.type, old.shape
         old.replace_all_uses_with(new, replace_graph_outputs=True)
     RemoveUnusedNodesPass()(model)
-    if ir.DataType.DOUBLE in {x.dtype for x in graph.inputs if x.name != LEARNING_RATES}:
-        _keep_transposes_apart(graph, rewriter.op)
     model.opset_imports.pop(placeholders.DOMAIN, None)
 
 
-def _keep_transposes_apart(graph: ir.Graph, op: Builder) -> None:
-    """ONNX Runtime 1.19 folds them into a product for which it has no float64 kernel."""
-    for node in [node for node in graph if node.op_type == "MatMul"]:
-        for index, x in enumerate(node.inputs):
-            if x and (source := x.producer()) and source.op_type == "Transpose":
-                node.replace_input_with(index, op.Reshape(x, op.Shape(x), allowzero=1))
-        graph.insert_before(node, op.nodes)
-        op.nodes.clear()
+def _avoid_matmul(nodes: list[ir.Node]) -> None:
+    """ONNX Runtime 1.19 folds a Transpose and a MatMul into a node that has no float64 kernel."""
+    for node in nodes:
+        if node.op_type == "MatMul":
+            node.op_type = "Einsum"
+            node.attributes["equation"] = ir.AttrString("equation", "...ij,...jk->...ik")
 
 
 def _dims(value: ir.Value | None) -> list[Any]:
