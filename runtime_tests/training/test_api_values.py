@@ -82,10 +82,7 @@ FUNCTIONS = {
     "logaddexp": lambda x: torch.logaddexp(x, -x),
     "logsumexp": lambda x: x.logsumexp(0).expand_as(x),
     "bce_with_logits": _with_target(F.binary_cross_entropy_with_logits, 0.3),
-    # Below -27, PyTorch's BCELoss shrinks its gradient on purpose.
-    "bce_of_ones": lambda x: _with_target(F.binary_cross_entropy, 1.0)(
-        torch.where(x == -60, x / 3, x).sigmoid()
-    ),
+    "bce_of_ones": lambda x: _with_target(F.binary_cross_entropy, 1.0)(x.sigmoid()),
     "bce_of_zeros": lambda x: _with_target(F.binary_cross_entropy, 0.0)(x.sigmoid()),
 }
 

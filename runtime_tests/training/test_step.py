@@ -124,6 +124,7 @@ def test_backward_operators_that_onnx_lacks(tmp_path):
         "adaptive_pool": nn.AdaptiveAvgPool2d((3, 4)),
         "group_norm": nn.GroupNorm(2, 4),
         "ignored_label": lambda x: F.cross_entropy(x[0, 0, :2], torch.tensor([-100, 3])),
+        "diagonal": lambda x: x[0, 0].clone().fill_diagonal_(2.0),
         "lstm": LastState(8, 2),
         "times_a_vector": lambda x: x[0, 0, :, :7] @ x[0, 1, :, 0],
         "embedding": lambda x: F.embedding(rows, x[0, 0], 0, scale_grad_by_freq=True),

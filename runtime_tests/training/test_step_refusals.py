@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -206,7 +207,7 @@ def test_a_failure_gives_the_users_line(loss, tmp_path):
 
 
 def test_only_a_terminal_sees_the_stages(tmp_path, monkeypatch, capfd):
-    export_summed(nn.Linear(4, 3), X, tmp_path)
+    export_summed(nn.Linear(4, 3), X, tmp_path, loss=lambda y: F.multi_margin_loss(y, y.argmin(1)))
     assert capfd.readouterr() == ("", "")
 
     terminal = io.StringIO()

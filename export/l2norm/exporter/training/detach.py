@@ -56,6 +56,8 @@ class CutWatcher(TorchFunctionMode):
         cuts = {key: at for operand in operands for key, at in self.cuts.get(operand, {}).items()}
         if _stops_gradient(func, name, args):
             cuts.update({_origin(tensor): here() for tensor in operands if tensor.requires_grad})
+        if name == "soft_margin_loss":  # It rejects a target that is tracked, as inputs are here.
+            args = args[0], args[1].detach(), *args[2:]
         result = func(*args, **(kwargs or {}))
         for tensor in float_tensors(args[0] if name == "__setitem__" else result) if cuts else ():
             self.cuts[tensor] = cuts

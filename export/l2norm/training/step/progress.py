@@ -1,21 +1,32 @@
 """Shows the stage of a long job on a terminal, and prints nothing anywhere else."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 
 
 @contextmanager
+def _muted(logger: logging.Logger) -> Iterator[None]:
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+@contextmanager
 def stages() -> Iterator[Callable[[str], None]]:
     """Call the result with the name of each stage as it begins. The line is erased at the end."""
-    if not (sys.stderr and sys.stderr.isatty()):
-        yield lambda stage: None
-        return
+    is_terminal = bool(sys.stderr and sys.stderr.isatty())
     columns = SpinnerColumn(), "{task.description}", TimeElapsedColumn()
     console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as progress:
+    progress = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    # It warns of details of PyTorch's translations, which no user can change.
+    with _muted(logging.getLogger("onnx_ir")), progress if is_terminal else nullcontext():
         task = progress.add_task("")
-        yield lambda stage: progress.update(task, description=stage, refresh=True)
+        yield lambda stage: progress.update(task, description=stage, refresh=is_terminal)

@@ -50,11 +50,18 @@ def _set_data(tensor: Tensor, data: Tensor) -> None:
     tensor.detach().copy_(data.detach())
 
 
+def _fill_diagonal(x: Tensor, fill_value: float, wrap: bool = False) -> Tensor:
+    if wrap or x.dim() != 2:
+        return x.fill_diagonal_(fill_value, wrap)
+    return x.masked_fill_(torch.arange(x.shape[0])[:, None] == torch.arange(x.shape[1]), fill_value)
+
+
 # Calls that hide a normalisation from the matcher, or a change from the trace.
 _SPELLED_OUT: dict[Any, Callable[..., Any]] = {
     torch.nn.functional.normalize: normalize,
     torch.cosine_similarity: _cosine_similarity,
     internals.weight_norm: _weight_norm,
+    Tensor.fill_diagonal_: _fill_diagonal,
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
 }
 _ROOTS = re.compile(r"sqrt|pow|dist|(?<!batch_)(?<!layer_)(?<!group_)(?<!instance_)norm|cosine")

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
@@ -140,11 +141,27 @@ def tidy(model: ir.Model) -> None:
     )(model)
 
 
+def _element_type(value: ir.Value) -> int | None:
+    """Values inside a translation have none, and ONNX Runtime warns of each constant CastLike."""
+    node = value.producer()
+    if value.dtype is not None or node is None or node.domain:
+        return value.dtype
+    if node.op_type == "Cast":
+        return node.attributes.get_int("to")
+    if (constant := ir.convenience.get_const_tensor(value)) is not None:
+        return constant.dtype
+    schema = onnx.defs.get_schema(node.op_type, _OPSET)
+    for formal, operand in zip(schema.inputs, node.inputs, strict=False):
+        if operand and value.index() == 0 and formal.type_str == schema.outputs[0].type_str:
+            return _element_type(operand)
+    return None
+
+
 def _simplify_cast(node: ir.Node) -> None:
     source, like = node.inputs[0], node.inputs[-1]
     assert source is not None
     assert like is not None
-    dtype = node.attributes.get_int("to") if node.op_type == "Cast" else like.dtype
+    dtype = node.attributes.get_int("to") if node.op_type == "Cast" else _element_type(like)
     if dtype is None:
         return
     node.resize_inputs(1)

@@ -14,6 +14,7 @@ _ON_THE_WAY = (
     *("Identity", "Unsqueeze"),
 )
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
+_BCE_FLOOR, _BCE_EPSILON = -100, 1e-12
 
 
 def steady_logarithms(graph: ir.Graph) -> None:
@@ -33,7 +34,24 @@ def steady_logarithms(graph: ir.Graph) -> None:
             # BCELoss floors log(0) at -100, and the floor's zero gradient would be divided by 0.
             is_zero = op("Less", op("Abs", probability), _SMALLEST_NORMAL)
             finite = op("Log", op("Where", is_zero, 1.0, probability))
+            if any(map(_is_bce_floor, node.successors())):
+                finite = _with_bounded_gradient(op, finite, probability)
             op.become("Where", is_zero, -np.inf, finite)
+
+
+def _is_bce_floor(node: ir.Node) -> bool:
+    return node.op_type == "Max" and any(_holds(x, _BCE_FLOOR) for x in node.inputs if x)
+
+
+def _with_bounded_gradient(op: Editor, logarithm: ir.Value, probability: ir.Value) -> ir.Value:
+    """PyTorch's BCELoss takes the slope of the logarithm for 1e12 at most."""
+    line = op("Div", probability, _BCE_EPSILON)
+    is_tiny = op("Less", probability, _BCE_EPSILON)
+    line = op("Where", is_tiny, line, 0.0)
+    # No gradient passes through an integer, and 20 bits after the point lose nothing here.
+    fixed = op("Cast", op("Mul", op("Sub", logarithm, line), 2.0**20), to=ir.DataType.INT64)
+    rest = op("Div", op("Cast", fixed, to=ir.DataType.FLOAT), 2.0**20)
+    return op("Where", is_tiny, op("Add", line, rest), logarithm)
 
 
 def _from_logit(op: Editor, probability: ir.Value) -> ir.Value | None:
@@ -42,7 +60,7 @@ def _from_logit(op: Editor, probability: ir.Value) -> ir.Value | None:
         return softplus(op, op("Neg", *source.inputs))
     if difference := made_by(probability, "Sub"):
         one, other = difference.inputs
-        if one and other and _is_one(one) and (source := made_by(other, "Sigmoid")):
+        if one and other and _holds(one, 1) and (source := made_by(other, "Sigmoid")):
             return softplus(op, *source.inputs)
     return None
 
@@ -58,9 +76,9 @@ def _from_exponents(op: Editor, total: ir.Value) -> ir.Value | None:
     return op("Add", larger, softplus(op, op("Sub", smaller, larger)))
 
 
-def _is_one(value: ir.Value) -> bool:
+def _holds(value: ir.Value, number: float) -> bool:
     tensor = ir.convenience.get_const_tensor(value)
-    return tensor is not None and tensor.numpy().tolist() in (1, [1])
+    return tensor is not None and tensor.numpy().tolist() in (number, [number])
 
 
 def _sharpen_sigmoids(probability: ir.Value, seen: set[ir.Value]) -> None:
