@@ -33,7 +33,7 @@ def is_model_code(file: str) -> bool:
 
 
 def _innermost(frames: Iterable[tuple[FrameType, int]]) -> str:
-    places = []
+    places: list[str] = []
     for frame, line in frames:
         file = frame.f_code.co_filename
         if file in _CALLERS_OF_MODELS:

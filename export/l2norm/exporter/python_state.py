@@ -178,9 +178,13 @@ class Snapshot:
             return getattr(owner, name, _UNSET) if is_slot else vars(owner).get(name, _UNSET)
 
         before = {name: value for name in names if (value := read(name)) is not _UNSET}
-        self._undo.append(
-            lambda: [setattr(owner, k, v) for k, v in before.items() if read(k) is not v]
-        )
+
+        def undo() -> None:
+            for name, value in before.items():
+                if read(name) is not value:
+                    setattr(owner, name, value)
+
+        self._undo.append(undo)
         return ((f"{path}.{name}", value) for name, value in before.items())
 
     def _variables(self, function: types.FunctionType) -> Members:

@@ -3,6 +3,8 @@
 ONNX Runtime's Sigmoid is exactly 0 below -18, and PyTorch translates log1p(x) as log(1 + x).
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -69,7 +71,7 @@ def _log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
     return x.clamp_max(0.0) - small.log1p(), small
 
 
-FORMS = {
+FORMS: dict[Any, Any] = {
     aten.sigmoid.default: _sigmoid,
     aten.silu.default: _silu,
     aten.glu.default: _glu,

@@ -13,15 +13,16 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from onnxscript import opset18 as op
+from onnxscript import opset18
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from l2norm.torch import internals
 
+op: Any = opset18  # Its annotations describe eager tensors, not a graph's values.
 Arguments = dict[str, Any]
-Branch = tuple[torch.SymBool, bool, str]  # a comparison of sizes, its outcome and its place
+Branch = tuple[Any, bool, str]  # a comparison of sizes, its outcome and its place
 
 
 @torch.library.custom_op("l2norm::zero_unless", mutates_args=())

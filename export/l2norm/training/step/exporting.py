@@ -5,11 +5,12 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import cast
 
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from l2norm.errors import L2NormError
 from l2norm.exporter.optimise import optimise
@@ -193,21 +194,24 @@ def _trace_step(
     return graph, _drop_unchanged(graph, list(signature.examples), list(outputs))
 
 
+def _results(graph: GraphModule) -> list[Node]:
+    return cast(list[Node], graph.graph.output_node().args[0])
+
+
 def _drop_unchanged(graph: GraphModule, inputs: list[str], outputs: list[str]) -> list[str]:
     """A frozen weight needs no copy at each step. Returns the names of the outputs that stay."""
     before = {
         step_format.NEXT + name: node
         for name, node in zip(inputs, graph.graph.find_nodes(op="placeholder"), strict=True)
     }
-    end = graph.graph.output_node()
-    results = zip(outputs, end.args[0], strict=True)  # type: ignore[arg-type]
+    results = zip(outputs, _results(graph), strict=True)
     kept = {name: node for name, node in results if node is not before.get(name)}
     for name in kept.keys() & before.keys():
         old, new = (node.meta["val"] for node in (before[name], kept[name]))
         if (old.dtype, str(old.shape)) != (new.dtype, str(new.shape)):
             weight = name.removeprefix(step_format.NEXT)
             raise L2NormError(f"the model changes the shape or type of {weight!r}")
-    end.args = (list(kept.values()),)
+    graph.graph.output_node().args = (list(kept.values()),)
     return list(kept)
 
 
@@ -224,7 +228,7 @@ def _write_eval(
         objective.eval()
         graph = signature.trace(predict, inputs, decompositions.FORWARD | accurate.FORMS)
     refusals.refuse_baked_weights(graph, changing)
-    (outputs,) = graph.graph.output_node().args
+    outputs = _results(graph)
     model = _translated(
         graph, signature, inputs, [f"output_{index}" for index in range(len(outputs))]
     )
