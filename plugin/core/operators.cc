@@ -21,25 +21,6 @@ std::string Listed(const Shape& values) {
   return "[" + text + "]";
 }
 
-// The normalised axes, as the range [first, end).
-std::pair<size_t, size_t> AxisRange(Shape axes, size_t rank) {
-  if (rank == 0) ThrowIf("the input has rank 0, so it has no axis to normalise");
-  const auto count = static_cast<int64_t>(rank);
-  for (int64_t& axis : axes) {
-    if (axis < -count || axis >= count)
-      ThrowIf("an entry of axes is out of range for the input's rank");
-    if (axis < 0) axis += count;
-  }
-  std::sort(axes.begin(), axes.end());
-  if (std::adjacent_find(axes.begin(), axes.end()) != axes.end()) {
-    ThrowIf("axes names the same axis twice");
-  }
-  if (axes.back() - axes.front() + 1 != static_cast<int64_t>(axes.size())) {
-    ThrowIf("axes must be adjacent");
-  }
-  return {axes.front(), axes.back() + 1};
-}
-
 int64_t Product(const Shape& shape, size_t first, size_t end) {
   int64_t product = 1;
   for (size_t axis = first; axis < end; ++axis) ThrowIf(MultiplyInto(product, shape[axis]));
@@ -99,6 +80,24 @@ const std::vector<Operator>& Operators() {
       {"CosineSimilarity", Computation::kCosine, {kA, kB}, {{kOut, kReduced}}, false},
   };
   return operators;
+}
+
+std::pair<size_t, size_t> AxisRange(Shape axes, size_t rank) {
+  if (rank == 0) ThrowIf("the input has rank 0, so it has no axis to normalise");
+  const auto count = static_cast<int64_t>(rank);
+  for (int64_t& axis : axes) {
+    if (axis < -count || axis >= count)
+      ThrowIf("an entry of axes is out of range for the input's rank");
+    if (axis < 0) axis += count;
+  }
+  std::sort(axes.begin(), axes.end());
+  if (std::adjacent_find(axes.begin(), axes.end()) != axes.end()) {
+    ThrowIf("axes names the same axis twice");
+  }
+  if (axes.back() - axes.front() + 1 != static_cast<int64_t>(axes.size())) {
+    ThrowIf("axes must be adjacent");
+  }
+  return {axes.front(), axes.back() + 1};
 }
 
 void CheckAttributes(const Attributes& attributes) {

@@ -2,6 +2,7 @@
 #ifndef L2NORM_CORE_OPERATORS_H_
 #define L2NORM_CORE_OPERATORS_H_
 
+#include <utility>
 #include <vector>
 
 #include "core/problem.h"
@@ -46,6 +47,8 @@ const std::vector<Operator>& Operators();
 
 // These throw an error that names the cause.
 void CheckAttributes(const Attributes& attributes);
+// The normalised axes, as the range [first, end).
+std::pair<size_t, size_t> AxisRange(Shape axes, size_t rank);
 // Sets all of `operands` but the pointers, for a node whose inputs have these shapes. The
 // shapes must outlive the operands.
 void Describe(const Operator& op, const Attributes& attributes, int32_t type,

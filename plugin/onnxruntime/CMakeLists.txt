@@ -7,7 +7,7 @@ l2norm_find_headers(ONNXRUNTIME_INCLUDE_DIR HEADER onnxruntime_c_api.h
                     SUFFIXES onnxruntime onnxruntime/core/session
                     PACKAGE "onnxruntime-cpp ==1.24.2 *cpu" VALIDATOR is_recent_onnxruntime)
 
-add_library(l2norm_ort_adapter STATIC cpu_device.cc kernel.cc registration.cc)
+add_library(l2norm_ort_adapter STATIC cpu_device.cc kernel.cc registration.cc shape_inference.cc)
 target_include_directories(l2norm_ort_adapter SYSTEM PUBLIC "${ONNXRUNTIME_INCLUDE_DIR}")
 target_link_libraries(l2norm_ort_adapter PUBLIC l2norm_cpu)
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "onnxruntime/kernel.h"
+#include "onnxruntime/shape_inference.h"
 #include "onnxruntime/status.h"
 
 namespace l2norm::ort {
@@ -17,8 +18,8 @@ constexpr uint32_t kApiVersion = 18;
 // One operator, for one type on one device.
 class CustomOp : public OrtCustomOp {
  public:
-  CustomOp(const Operator& op, int32_t type, const Device& device)
-      : OrtCustomOp{}, op_(op), type_(type), device_(device) {
+  CustomOp(const OrtApi& runtime, const Operator& op, int32_t type, const Device& device)
+      : OrtCustomOp{}, api_(runtime), op_(op), type_(type), device_(device) {
     version = kApiVersion;
     GetName = [](const OrtCustomOp* self) { return Of(self).op_.name; };
     GetExecutionProviderType = [](const OrtCustomOp* self) {
@@ -35,8 +36,10 @@ class CustomOp : public OrtCustomOp {
       return index == 0 ? INPUT_OUTPUT_REQUIRED : INPUT_OUTPUT_OPTIONAL;
     };
     GetInputMemoryType = [](const OrtCustomOp*, size_t) { return OrtMemTypeDefault; };
-    // InferOutputShapeFn stays null: its API cannot express an unknown rank or dimension, and a
-    // wrong guess corrupts a following Shape. Files carry value_info instead.
+    InferOutputShapeFn = [](const OrtCustomOp* self, OrtShapeInferContext* context) -> OrtStatus* {
+      InferShape(Of(self).api_, context, Of(self).op_);
+      return nullptr;
+    };
     CreateKernelV2 = [](const OrtCustomOp* self, const OrtApi* api, const OrtKernelInfo* info,
                         void** kernel) {
       const CustomOp& op = Of(self);
@@ -52,6 +55,7 @@ class CustomOp : public OrtCustomOp {
  private:
   static const CustomOp& Of(const OrtCustomOp* self) { return *static_cast<const CustomOp*>(self); }
 
+  const OrtApi& api_;
   const Operator& op_;
   int32_t type_;
   const Device& device_;
@@ -117,7 +121,8 @@ OrtCustomOpDomain* AddDomain(const OrtApi& api, OrtSessionOptions* options) {
   return domain;
 }
 
-std::vector<std::vector<CustomOp>> OpsByDevice(std::initializer_list<const Device*> devices) {
+std::vector<std::vector<CustomOp>> OpsByDevice(const OrtApi& api,
+                                               std::initializer_list<const Device*> devices) {
   std::vector<std::vector<CustomOp>> ops;
   for (const Device* device : devices) {
     ops.emplace_back();
@@ -125,7 +130,7 @@ std::vector<std::vector<CustomOp>> OpsByDevice(std::initializer_list<const Devic
       // A CPU kernel alone would pull the node off the GPU. With none, its function runs there.
       if (devices.size() > 1 && !op.has_cuda_kernel) continue;
       for (const int32_t type : {L2NORM_FLOAT32, L2NORM_FLOAT64, L2NORM_FLOAT16, L2NORM_BFLOAT16}) {
-        ops.back().emplace_back(op, type, *device);
+        ops.back().emplace_back(api, op, type, *device);
       }
     }
   }
@@ -141,7 +146,7 @@ OrtStatus* Register(OrtSessionOptions* options, const OrtApiBase* api_base,
     return api_base->GetApi(1)->CreateStatus(ORT_FAIL, "l2norm needs ONNX Runtime 1.19.2 or later");
   }
   return Guarded(*api, [&] {
-    static const auto ops = OpsByDevice(devices);
+    static const auto ops = OpsByDevice(*api, devices);
     const Journal journal(*api, options);
     const Registration earlier = journal.Read();
     if (earlier.device_count >= ops.size()) return;

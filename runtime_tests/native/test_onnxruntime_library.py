@@ -112,6 +112,46 @@ def test_a_following_shape_node_sees_the_true_shape(shape):
     assert tuple(seen) == shape
 
 
+def declared_model(op, input_shapes, result_shape, **attributes):
+    """A Shape reads the node's result, which is declared as `result_shape`."""
+    result = spec.OPERATORS[op].outputs[0]
+    after = [helper.make_node("Shape", [result], ["shape"])]
+    model = onnx.load_from_string(bare_model(op, [result], after=after, **attributes))
+    declared = [*model.graph.input, model.graph.output[0]]
+    for info, shape in zip(declared, [*input_shapes, result_shape], strict=True):
+        info.CopyFrom(helper.make_tensor_value_info(info.name, TensorProto.FLOAT, shape))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes", "stale", "expected"),
+    [
+        (spec.FORWARD, [[3, 4]], {}, [1, 4], [3, 4]),
+        (spec.FORWARD, [[3, None, 4]], {}, [1, None, 4], [3, 5, 4]),
+        (spec.FORWARD, [[None, "n"]], {}, None, [5, 5]),
+        (spec.SCALED_GRADIENT, [[3, 4], [3, 4], [4]], {}, [1, 4], [3, 4]),
+        (spec.COSINE, [[3, 4], [4]], {}, [1], [3]),
+        (spec.COSINE, [[4], [4]], {}, None, []),
+        (spec.COSINE, [[1, 2, None], [3, 2, 1]], {"axes": [1], "keepdims": 1}, None, [3, 1, 5]),
+        (spec.COSINE, [[3, 2, 4], ["n", 1, 2, 4]], {"axes": [-1, -2]}, ["n", 1], [5, 3]),
+    ],
+)
+def test_a_stale_declared_shape_is_not_trusted(op, inputs, attributes, stale, expected):
+    model = declared_model(op, inputs, stale, **attributes)
+    model.graph.value_info.append(model.graph.output.pop(0))
+    feeds = {
+        info.name: np.ones([size if isinstance(size, int) else 5 for size in shape], np.float32)
+        for info, shape in zip(model.graph.input, inputs, strict=True)
+    }
+    assert session_of(model.SerializeToString()).run(None, feeds)[0].tolist() == expected
+
+
+@pytest.mark.parametrize("x", [None, [None, 4], ["rows", 4], ["batch", None]], ids=str)
+def test_a_graph_output_keeps_its_declared_shape(x):
+    model = declared_model(spec.FORWARD, [x], ["batch", 4])
+    assert session_of(model.SerializeToString()).get_outputs()[0].shape == ["batch", 4]
+
+
 @pytest.mark.parametrize("outputs", [["dX"], ["dX", ""]])
 def test_the_scale_gradient_may_be_left_out(outputs):
     feeds = {"dY": X[::-1].copy(), "X": X, "S": X[0, 0]}
