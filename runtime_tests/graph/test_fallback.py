@@ -12,7 +12,7 @@ from l2norm import spec
 from l2norm.bench.models import operator_model
 from l2norm.graph import add_functions
 from l2norm.graph.fallback import STYLE, Style
-from runtime_tests.graph.support import op_types, parse, run
+from runtime_tests.graph.support import fuse_checked, op_types, parse, run
 from runtime_tests.parity import measure
 from runtime_tests.parity.backends.onnx_file import OnnxFile, OnnxReference, OnnxRuntime, model_of
 from runtime_tests.parity.cases import Case, sample
@@ -121,3 +121,31 @@ def test_full_checker(opset):
         )
         onnx.checker.check_model(model, full_check=True)
         onnx.checker.check_model(l2norm.unfuse(model), full_check=True)
+
+
+def test_lp_normalization_stays_that_operator_while_the_nodes_share_an_axis():
+    for axis, is_kept in ((1, True), (2, False)):
+        body = f"u = LpNormalization<axis=1>(x) e = Exp(u) y = LpNormalization<axis={axis}>(e)"
+        fused, _ = fuse_checked(parse(body))
+        assert ("LpNormalization" in op_types(fused.functions[0])) == is_kept
+
+
+def test_a_norm_in_double_divides_in_float32_and_keeps_its_range():
+    body = "w = Cast<to=11>(x) n = ReduceL2<axes=[-1]>(w) d = Cast<to=1>(n) y = Div(x, d)"
+    fused, _ = l2norm.fuse(parse(body, "float[3, 2] x", "float[3, 2] y"))
+    for model in (fused, plain := l2norm.unfuse(fused)):
+        (y,) = run(model, {"x": np.float32([[3e-36, 4e-36], [0, 0], [3e36, 4e36]])})
+        np.testing.assert_allclose(y, [[0.6, 0.8], [0, 0], [0.6, 0.8]], rtol=1e-6)
+    graph = ir.from_proto(onnx.shape_inference.infer_shapes(plain)).graph
+    assert [n.outputs[0].dtype for n in graph if n.op_type == "Div"] == [ir.DataType.FLOAT]
+    assert l2norm.fuse(plain)[1].sites[0].attributes == spec.Attributes()
+
+
+@pytest.mark.parametrize("style", [Style.PLAIN, EVERY_STYLE, EVERY_STYLE & ~Style.SCALES_BY_MUL])
+@pytest.mark.parametrize(("min_product", "last"), [(0, 0.96), (0.5, 0.48)])
+def test_cosine_in_each_form(min_product, last, style):
+    attributes = spec.CosineAttributes(min_product=min_product)
+    model = rewritten(operator_model(spec.COSINE, "float32", (4, 2), attributes), 18, style)
+    a = np.float32([[3, 4], [0, 0], [1, 0], [0.3, 0.4]])
+    b = np.float32([[-3, 0], [0, 0], [0, 0], [0.4, 0.3]])
+    np.testing.assert_allclose(run(model, {"A": a, "B": b})[0], [-0.6, 0, 0, last], rtol=1e-6)

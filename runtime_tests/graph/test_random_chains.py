@@ -237,7 +237,10 @@ def test_chain_and_its_mutants(kind, seed):
     is_fused = is_fused_rightly(chain.model(), chain.shape, seed)
     # Where both operands are repeated along one axis, a cosine has no better form.
     is_repeated = [node.op_type for node in chain.nodes].count("ReduceMax") == 2
-    assert is_fused or is_repeated, onnx.printer.to_text(chain.model())
+    report = "" if is_fused else str(l2norm.fuse(chain.model())[1])
+    assert is_fused or is_repeated or "a factor of its own" in report, onnx.printer.to_text(
+        chain.model()
+    )
     for _ in range(MUTANTS):
         mutant = chain.model()
         for _ in range(rng.randint(1, 2)):

@@ -204,6 +204,7 @@ NEAR_MISSES = {
         "cannot follow",
     ),
     "pooled": (f"d = GlobalLpPool(x) {DIVIDE}", "cannot follow"),
+    "other_axis_over_norm": (f"{NORM} r = Div(g3, n) y = Mul(x, r)", "would add work"),
     "constant_input": ("n = ReduceL2(g4) w = Div(g4, n) y = Mul(x, w)", "constant"),
 }
 
@@ -245,7 +246,7 @@ SCALES = {
     ),
     "by_one": ("u = Div(x, n) y = Mul(u, one)", [spec.FORWARD]),
     "other_axis": ("u = Div(x, n) y = Mul(u, g3)", [spec.FORWARD, "Mul"]),
-    "other_axis_over_norm": ("r = Div(g3, n) y = Mul(x, r)", [spec.FORWARD, "Mul"]),
+    "tensor_over_norm": ("e = Exp(x) r = Div(e, n) y = Mul(x, r)", ["Exp", spec.FORWARD, "Mul"]),
     "used_twice": ("u = Div(x, n) v = Mul(u, g4) y = Add(u, v)", [spec.FORWARD, "Mul", "Add"]),
     "squared": ("u = Div(x, n) y = Mul(u, u)", [spec.FORWARD, "Mul"]),
 }

@@ -27,6 +27,8 @@ _AXES_INPUT_OPSET = 18
 # log2 of a bound under every norm that the stash type can compute, other than 0. Clamping to it
 # turns a zero row into zeros without a test for zero, and changes no other row.
 ZERO_GUARD_LOG2 = {ir.DataType.FLOAT: -75, ir.DataType.DOUBLE: -538}
+# The same for a norm that is summed in float64 and then rounded to float32.
+NARROWED_ZERO_GUARD = 2.0**-149
 # An epsilon below this does not keep scale / d finite, so it cannot replace the zero guard.
 _NEGLIGIBLE_EPSILON = 2.0**-100
 
@@ -46,6 +48,8 @@ class Style(Flag):
     SCALE_BROADCASTS = 32  # S needs no reshaping
     MULTIPLIES_A_BY_B = 64  # before either is divided by its norm
     RANKS_AGREE = 128  # A and B need no reshaping
+    IS_ONE_OPERATOR = 256  # LpNormalization, which is several times faster on short rows
+    NARROWS_THE_NORM = 512  # from float64, so that the division is in float32
 
 
 def style_of(node: ir.Node) -> Style:
@@ -68,6 +72,7 @@ class Expansion:
         self, callers: Sequence[ir.Node], attributes: Mapping[str, ir.Attr], opset: int
     ) -> None:
         self.nodes: list[ir.Node] = []
+        self._inputs: Sequence[ir.Value] = ()  # in their own type
         self._callers = callers
         self._attributes = attributes
         self._opset = opset
@@ -78,6 +83,7 @@ class Expansion:
 
     def build(self, inputs: Sequence[ir.Value], *, for_any_type: bool) -> list[ir.Value]:
         """Append the operator's nodes and return its outputs."""
+        self._inputs = inputs
         body = partial(_FORMULAS[self._callers[0].op_type], self)
         dtype = None if for_any_type else node_dtype(self._callers[0])
         if dtype is not None and dtype == self._stash.value:
@@ -92,7 +98,14 @@ class Expansion:
         return outputs
 
     def _forward(self, x: ir.Value, scale: ir.Value | None = None) -> list[ir.Value]:
+        if self._is_one_operator() and (scale is None or Style.SCALE_BROADCASTS in self._style):
+            return [self._scaled(self._lp_normalization(x), scale)]
         op, norm = self._op, self._norm(x, self._style)
+        if scale is None and self._narrows_the_norm():
+            denominator = self._denominator(norm, self._lower_bound(narrows=True))
+            # X is cast too, because a float16 converter may retype it.
+            operands = (self._inputs[0], denominator)
+            return [op("Div", *(op("Cast", v, to=int(ir.DataType.FLOAT)) for v in operands))]
         denominator = self._denominator(norm, self._lower_bound())
         multiplies = Style.MULTIPLIES_BY_INVERSE in self._style
         if scale is not None:
@@ -102,31 +115,63 @@ class Expansion:
             if Style.SCALES_THE_NORM in self._style:
                 return [op("Div", x, op("Div", denominator, scale))]
         y = op("Mul", x, op("Reciprocal", denominator)) if multiplies else op("Div", x, denominator)
+        return [self._scaled(y, scale)]
+
+    def _scaled(self, y: ir.Value, scale: ir.Value | None) -> ir.Value:
         if scale is None:
-            return [y]
+            return y
         if Style.SCALES_BY_MUL in self._style:
-            return [op("Mul", y, scale)]
-        return [op("Div", y, op("Reciprocal", scale))]
+            return self._op("Mul", y, scale)
+        return self._op("Div", y, self._op("Reciprocal", scale))
+
+    def _narrows_the_norm(self) -> bool:
+        return (
+            Style.NARROWS_THE_NORM in self._style
+            and self._stash.value == ir.DataType.DOUBLE
+            and all(node_dtype(node) == ir.DataType.FLOAT for node in self._callers)
+        )
+
+    def _is_one_operator(self) -> bool:
+        """LpNormalization has one axis, which cannot refer to our list of them, and no epsilon."""
+        axes, *others = (node.attributes["axes"].value for node in self._callers)
+        return (
+            Style.IS_ONE_OPERATOR in self._style
+            and len(axes or ()) == 1
+            and all(other == axes for other in others)
+            and not any(map(self._is_used, spec.EPSILONS))
+        )
+
+    def _lp_normalization(self, x: ir.Value) -> ir.Value:
+        return self._op("LpNormalization", x, axis=self._callers[0].attributes["axes"].value[0])
 
     def _cosine(self, a: ir.Value, b: ir.Value) -> list[ir.Value]:
-        op, has_min_product = self._op, self._is_used("min_product")
+        op = self._op
         if Style.RANKS_AGREE not in self._style:
             a, b = self._with_rank_of(a, b), self._with_rank_of(b, a)
-        bound = self._lower_bound()
-        d_a, d_b = (self._denominator(self._norm(x, self._style), bound) for x in (a, b))
-        if has_min_product:
-            d_a = op("Max", d_a, op("Div", self._epsilon("min_product"), d_b))
-        if has_min_product or Style.MULTIPLIES_A_BY_B in self._style:
-            total = op("Div", self._sum(op("Mul", a, b)), d_b)
-        else:
-            # This is a * (b / d_b), with no Mul to quantise and no product to overflow float16.
-            total = self._sum(op("Div", a, op("Div", d_b, b)))
-        cosine, keepdims = op("Div", total, d_a), self._attributes["keepdims"]
+        cosine, keepdims = self._cosine_with_axes(a, b), self._attributes["keepdims"]
         if all(node.attributes["keepdims"].value for node in self._callers):
             return [cosine]
         if all(node.attributes["keepdims"].value == 0 for node in self._callers):
             return [op("Squeeze", cosine, self._axes())]
         return [op("ReduceSum", cosine, self._axes(), keepdims=keepdims)]
+
+    def _cosine_with_axes(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        op, has_min_product = self._op, self._is_used("min_product")
+        if self._is_one_operator() and not has_min_product:
+            return self._sum(self._scaled(self._lp_normalization(a), self._lp_normalization(b)))
+        # Where every caller clamps the product, its chain had this Mul, and no norm needs a guard.
+        is_clamped = self._all_exceed_zero(["min_product"])
+        bound = self._lower_bound(needs_guard=not is_clamped)
+        d_a, d_b = (self._denominator(self._norm(x, self._style), bound) for x in (a, b))
+        if is_clamped:
+            product = self._at_least(op("Mul", d_a, d_b), self._epsilon("min_product"))
+            return op("Div", self._sum(op("Mul", a, b)), product)
+        if has_min_product:
+            d_a = op("Max", d_a, op("Div", self._epsilon("min_product"), d_b))
+        if has_min_product or Style.MULTIPLIES_A_BY_B in self._style:
+            return op("Div", op("Div", self._sum(op("Mul", a, b)), d_b), d_a)
+        # This is a * (b / d_b), with no Mul to quantise and no product to overflow float16.
+        return op("Div", self._sum(op("Div", a, op("Div", d_b, b))), d_a)
 
     def _with_rank_of(self, x: ir.Value, other: ir.Value) -> ir.Value:
         op, shape = self._op, self._op("Shape", x)
@@ -162,19 +207,25 @@ class Expansion:
 
     def _denominator(self, norm: ir.Value, lower_bound: ir.Value | None) -> ir.Value:
         if lower_bound is not None:
-            # Clip is several times faster than Max, and by default it would clamp infinity too.
-            norm = self._op("Clip", norm, lower_bound, self._real(math.inf))
+            norm = self._at_least(norm, lower_bound)
         return self._plus(norm, "norm_epsilon")
 
-    def _lower_bound(self) -> ir.Value | None:
+    def _at_least(self, value: ir.Value, bound: ir.Value) -> ir.Value:
+        # Clip is several times faster than Max, and by default it would clamp infinity too.
+        return self._op("Clip", value, bound, self._real(math.inf))
+
+    def _all_exceed_zero(self, epsilons: Sequence[str]) -> bool:
+        return all(
+            sum(node.attributes[name].value or 0 for name in epsilons) > _NEGLIGIBLE_EPSILON
+            for node in self._callers
+        )
+
+    def _lower_bound(self, *, needs_guard: bool = True, narrows: bool = False) -> ir.Value | None:
         """min_norm, raised to the zero guard if some caller has nothing else to keep d above 0."""
         min_norm = self._epsilon("min_norm") if self._is_used("min_norm") else None
-        if all(
-            sum(node.attributes[name].value or 0 for name in spec.EPSILONS) > _NEGLIGIBLE_EPSILON
-            for node in self._callers
-        ):
+        if not needs_guard or self._all_exceed_zero(spec.EPSILONS):
             return min_norm
-        guard = self._zero_guard()
+        guard = self._real(NARROWED_ZERO_GUARD) if narrows else self._zero_guard()
         return guard if min_norm is None else self._op("Max", guard, min_norm)
 
     def _zero_guard(self) -> ir.Value:

@@ -11,13 +11,15 @@ import numpy as np
 import onnx_ir as ir
 
 from l2norm import spec
-from l2norm.graph.fallback import ZERO_GUARD_LOG2, Style, style_of
+from l2norm.graph.fallback import NARROWED_ZERO_GUARD, ZERO_GUARD_LOG2, Style, style_of
 from l2norm.graph.match.facts import Attributes, Facts
 from l2norm.graph.match.norms import DIFFERENT_NORMS, MAX_FACTORS, Flawed, Norm
 from l2norm.graph.match.reasons import MismatchError, other_formula, other_order
 from l2norm.graph.match.rules import FLOAT_TYPES, Step, Tracer
 from l2norm.graph.match.scales import Match, is_normal
 from l2norm.graph.nodes import CASTS, attributes_from, count_readers, made_by, naming, stash_type
+
+_FACTOR_PER_ROW = "each row's norm has a factor of its own, so one node would add work"
 
 
 class _Product(NamedTuple):
@@ -39,7 +41,10 @@ def as_float32(epsilon: float) -> float:
 
 def stored_epsilons(norm: Norm, stash: ir.DataType) -> list[float]:
     """A norm's epsilons as attributes, without the zero guard of our own fallback."""
-    if norm.min_norm == 2.0 ** ZERO_GUARD_LOG2[stash] and not norm.norm_epsilon:
+    if (
+        norm.min_norm in (2.0 ** ZERO_GUARD_LOG2[stash], NARROWED_ZERO_GUARD)
+        and not norm.norm_epsilon
+    ):
         norm = replace(norm, min_norm=0.0)
     return list(map(as_float32, norm.epsilons))
 
@@ -125,7 +130,8 @@ class Matcher:
         if order != 2:
             raise MismatchError(other_order(order))
         layout, summed = self._tracer.view(x).layout.reduce([axis], keep=True)
-        return self._site(step, _Product(x), Norm(layout, summed, -1, from_end=axis < 0))
+        norm = Norm(layout, summed, -1, from_end=axis < 0, style=Style.IS_ONE_OPERATOR)
+        return self._site(step, _Product(x), norm)
 
     def _take_in_scale(self, step: Step, y: ir.Value, scale: ir.Value) -> Match | None:
         """`y * scale` or `y / scale`, where y is normalised and nothing else reads it."""
@@ -211,6 +217,8 @@ class Matcher:
         style = norm.style
         if step.op_type == "Mul":
             style |= Style.MULTIPLIES_BY_INVERSE
+        if norm.in_double and dtype == ir.DataType.FLOAT:
+            style |= Style.NARROWS_THE_NORM
         if numerator.factors:
             style |= Style.SCALES_BY_MUL
         elif norm.factors or norm.coefficient != 1:
@@ -219,5 +227,17 @@ class Matcher:
         match = replace(match, is_cast=is_cast, reduction=norm.reduction)
         for factor in (*norm.factors, *numerator.factors):
             scaled = match.times(factor, self._facts)
+            if not scaled and self._is_cheaper_on_norm(factor, norm, match):
+                raise MismatchError(_FACTOR_PER_ROW)
             match = scaled or replace(match, other_factors=(*match.other_factors, factor))
         return match
+
+    def _is_cheaper_on_norm(self, factor: ir.Value, norm: Norm, match: Match) -> bool:
+        """After our node, a factor with one value for each row would cost a pass of its own."""
+        shape, rank = self._facts[factor].shape, len(match.layout.axes)
+        if factor not in norm.factors or any(axis.is_repeated for axis in norm.layout.axes):
+            return False
+        if shape is None or self._trainable or self._facts[match.x].is_constant:
+            return False
+        sizes = (1,) * max(rank, *(-axis for axis in match.attributes.axes)) + tuple(shape)
+        return all(sizes[axis - rank * (axis >= 0)] == 1 for axis in match.attributes.axes)
