@@ -1,4 +1,4 @@
-"""`torch.compile`, which needs a compiler and seconds for each shape, and PyTorch's floor."""
+"""`torch.compile`, which needs a compiler and seconds for each shape, and a plain copy."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -26,4 +26,4 @@ def peers(workload: Workload, buffers: Buffers) -> Iterator[Peer]:
     inputs, plain_out = buffers.as_float32()
     operands = [*map(torch.from_numpy, inputs.values()), torch.tensor(0.5)][:2]
     floor = partial(torch.add if dy else torch.mul, *operands, out=torch.from_numpy(plain_out))
-    yield Peer("floor, PyTorch", "floor", floor)
+    yield Peer("plain copy, PyTorch", "floor", floor)

@@ -17,7 +17,7 @@ from l2norm.graph import Report
 with needs_extra("cpu"):
     import onnxruntime
 
-    from l2norm.bench.peers.onnxruntime import session_options
+    from l2norm.bench.sessions import session_options
 with needs_extra("torch"):
     import torch
     from torch import nn

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from l2norm import reference
+from l2norm import reference, spec
 from l2norm.bench.peer import KERNEL, Peer, Role
 from l2norm.bench.timing import Timing, time_interleaved
 from l2norm.bench.workload import Buffers, Workload
@@ -55,7 +55,7 @@ def _checked_error(peer: Peer, workload: Workload, buffers: Buffers) -> float | 
     buffers.out.fill(0)
     peer.run()
     error = buffers.error(peer.result() if peer.result else buffers.out)
-    allowed = 1 if workload.gradient else reference.FORWARD_ULP[workload.type]
+    allowed = reference.FORWARD_ULP[workload.type] if workload.op == spec.FORWARD else 1
     if peer.role == "ours" and not error <= allowed:
         raise L2NormError(f"{peer.name} is wrong on {workload}: error {error:g}, over {allowed}")
     return error

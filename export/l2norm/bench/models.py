@@ -32,11 +32,17 @@ def _model(
 
 
 def operator_model(
-    op: str, type_name: str, shape: Shape, attributes: spec.Attributes, scale_shape: Shape = None
+    op: str,
+    type_name: str,
+    shape: Shape,
+    attributes: spec.Attributes,
+    scale_shape: Shape = None,
+    b_shape: Shape = None,
 ) -> onnx.ModelProto:
     """One node of ours with its fallback function. Tensors are named as in `spec.OPERATORS`."""
     operator = spec.OPERATORS[op]
-    inputs = {name: scale_shape if name == "S" else shape for name in operator.inputs}
+    others = {"S": scale_shape, "B": shape if b_shape is None else b_shape}
+    inputs = {name: others.get(name, shape) for name in operator.inputs}
     shapes = operator.output_shapes(list(inputs.values()), attributes)
     outputs = dict(zip(operator.outputs, shapes, strict=True))
     written = node_attributes(attributes, ir.DataType(spec.TYPES[type_name]))
@@ -64,6 +70,26 @@ def exported_chain(x: np.ndarray, attributes: spec.Attributes) -> onnx.ModelProt
     return _model(nodes, x.dtype.name, {"X": x.shape}, {"Y": x.shape}, 18, **constants)
 
 
+def exported_cosine(
+    inputs: Mapping[str, np.ndarray], attributes: spec.Attributes
+) -> onnx.ModelProto:
+    """What PyTorch's exporter writes for `F.cosine_similarity`, less its Expand of B."""
+    nodes = [
+        node
+        for x in inputs
+        for node in (
+            helper.make_node("ReduceL2", [x, "axes"], [f"norm{x}"], keepdims=1),
+            helper.make_node("Clip", [f"norm{x}", "min_norm"], [f"clamped{x}"]),
+            helper.make_node("Div", [x, f"clamped{x}"], [f"unit{x}"]),
+        )
+    ]
+    nodes.append(helper.make_node("Mul", [f"unit{x}" for x in inputs], ["products"]))
+    nodes.append(helper.make_node("ReduceSum", ["products", "axes"], ["C"], keepdims=0))
+    shapes, dtype = {name: x.shape for name, x in inputs.items()}, inputs["A"].dtype
+    axes, min_norm = np.array(attributes.axes), np.array(attributes.min_norm, dtype)
+    return _model(nodes, dtype.name, shapes, {"C": None}, 18, axes=axes, min_norm=min_norm)
+
+
 def lp_normalization(x: np.ndarray, axis: int) -> onnx.ModelProto:
     node = helper.make_node("LpNormalization", ["X"], ["Y"], axis=axis, p=2)
     return _model([node], x.dtype.name, {"X": x.shape}, {"Y": x.shape})
@@ -84,3 +110,14 @@ def plain_pass(names: Sequence[str], size: int) -> onnx.ModelProto:
         return _model([helper.make_node("Add", names, ["Y"])], "float32", inputs, {"Y": (size,)})
     node = helper.make_node("Mul", [*names, "half"], ["Y"])
     return _model([node], "float32", inputs, {"Y": (size,)}, half=np.array(0.5, np.float32))
+
+
+def plain_read(inputs: Mapping[str, np.ndarray]) -> onnx.ModelProto:
+    """The sum of each float32 input. It is summed in blocks, which the threads can share."""
+    nodes, constants = [], {"last": np.array([-1])}
+    for name, x in inputs.items():
+        constants[f"shape{name}"] = np.array([math.gcd(x.size, 16), -1])
+        nodes.append(helper.make_node("Reshape", [name, f"shape{name}"], [f"blocks{name}"]))
+        nodes.append(helper.make_node("ReduceSum", [f"blocks{name}", "last"], [f"sum{name}"]))
+    shapes = {name: x.shape for name, x in inputs.items()}
+    return _model(nodes, "float32", shapes, {f"sum{x}": None for x in inputs}, 18, **constants)

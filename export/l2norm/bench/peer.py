@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-# A floor moves the same bytes and computes nothing: a scaled copy, or a + b for the gradient.
+# A floor moves the same bytes and computes nothing: a scaled copy, a + b for the gradient, or
+# the sum of each input for a cosine.
 Role = Literal["ours", "fallback", "peer", "floor"]
 
 KERNEL = "l2norm"

@@ -1,23 +1,29 @@
-"""A user's model, fused beside unfused."""
+"""A user's model, fused beside its original."""
 
 import functools
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from l2norm import ort, trt
+import numpy as np
+import onnx_ir as ir
+
+from l2norm import trt
 from l2norm.bench.timing import Timing, time_interleaved
-from l2norm.errors import needs_extra
+from l2norm.errors import L2NormError, needs_extra
 from l2norm.graph import Report, fuse_model, load_model, our_nodes, unfuse_model
-from l2norm.inputs import cannot_run, model_inputs
+from l2norm.graph.functions import our_functions
+from l2norm.inputs import cannot_run, model_inputs, required_inputs
 from l2norm.verify.measure import relative_error
-from l2norm.verify.runnable import Runnable, numeric_arrays
+from l2norm.verify.runnable import Runnable, in_order_of, numeric_arrays
 
 with needs_extra("cpu"):
-    import onnxruntime
+    from l2norm.bench import memory, share
+    from l2norm.bench.sessions import cpu_session
 
-    from l2norm.bench.peers.onnxruntime import session_options
+UNFUSED = "unfused by l2norm (not the original)"
 
 
 class Route(NamedTuple):
@@ -25,6 +31,39 @@ class Route(NamedTuple):
     timing: Timing
     # The largest relative difference of an output from the first route's.
     difference: float
+    # These two are NaN where they are not measured.
+    share: float = math.nan
+    peak_megabytes: float = math.nan
+
+
+def _plain(path: Path) -> ir.Model:
+    model = load_model(path)
+    unfuse_model(model)
+    return model
+
+
+def _fused(path: Path) -> ir.Model:
+    """A file that is fused already is timed as it is."""
+    model = load_model(path)
+    if not our_functions(model):
+        fuse_model(model)
+    return model
+
+
+def _write(load: Callable[[], ir.Model], scratch: Path) -> Runnable:
+    share.mark_normalisations(model := load(), load())
+    return Runnable.write(model, scratch)
+
+
+def _check_original(original: ir.Model, model: ir.Model, path: Path) -> None:
+    if our_nodes(original):
+        raise L2NormError(f"{str(path)!r} is no original: it holds nodes of l2norm")
+    theirs, ours = ((len(required_inputs(m)), len(m.graph.outputs)) for m in (original, model))
+    if theirs != ours:
+        raise L2NormError(
+            f"{str(path)!r} is another model: it has {theirs[0]} inputs and {theirs[1]} outputs, "
+            f"not {ours[0]} and {ours[1]}"
+        )
 
 
 def compare_model(
@@ -33,38 +72,54 @@ def compare_model(
     seconds: float,
     inputs: Path | None = None,
     sizes: Sequence[str] = (),
+    against: Path | None = None,
 ) -> tuple[Report, list[Route]]:
     """The report, and each route on the CPU and, with a GPU, in TensorRT. The first is unfused."""
-    fused, plain = load_model(path), load_model(path)
-    feeds = model_inputs(plain, inputs, sizes)
-    plain_name = "unfused" if our_nodes(plain) else "as given"
-    unfuse_model(plain)
-    report = fuse_model(fused)
+    model, original = load_model(path), against or path
+    if against:
+        _check_original(load_model(against), model, against)
+    first = "original" if against else UNFUSED if our_nodes(model) else "as given"
+    feeds = model_inputs(model, inputs, sizes)
+    report = fuse_model(model)
     runs: dict[str, Callable[[], object]] = {}
-    outputs = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        plain_file, fused_file = (Runnable.write(model, Path(scratch)) for model in (plain, fused))
-        feeds = plain_file.fit(feeds)
-        for name, file, create in (
-            (plain_name, plain_file, onnxruntime.InferenceSession),
-            ("fused, without the library", fused_file, onnxruntime.InferenceSession),
-            ("fused, with the kernel", fused_file, ort.session),
+    outputs, shares, sessions = {}, {}, {}
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        plain = _write(functools.partial(_plain, original), scratch)
+        fused = _write(functools.partial(_fused, path), scratch)
+        for name, source, file, with_library in (
+            (first, original, plain, False),
+            ("fused, without the library", path, fused, False),
+            ("fused, with the kernel", path, fused, True),
         ):
+            fitted = file.fit(feeds)
             try:
-                options = session_options(threads)
-                session = create(file.path, options, providers=["CPUExecutionProvider"])
-                runs[name] = functools.partial(session.run, None, feeds)
-                outputs[name] = numeric_arrays(runs[name]())
+                shares[name] = share.marked_share(file.path, fitted, threads, with_library)
+                session = cpu_session(file.path, threads, with_library)
+                runs[name] = functools.partial(session.run, None, fitted)
+                results = dict(zip(file.output_names, session.run(None, fitted), strict=True))
             except Exception as error:  # ONNX Runtime's errors share no other base class.
-                raise cannot_run(path, error, inputs) from error
+                raise cannot_run(source, error, inputs) from error
+            outputs[name] = numeric_arrays(in_order_of(plain.output_names, results))
+            arrays = (x.astype(str) if x.dtype == object else x for x in fitted.values())
+            np.savez(saved := file.path.with_suffix(".npz"), *arrays)
+            sessions[name] = memory.Session(str(file.path), str(saved), threads, with_library)
+        peaks = dict(zip(sessions, memory.peak_megabytes([*sessions.values()]), strict=True))
         if trt.why_unavailable() is None:
-            for name, file in (("TensorRT, unfused", plain_file), ("TensorRT, plugin", fused_file)):
-                runner = trt.runner_for(file.path, feeds)
-                outputs[name] = numeric_arrays([*map(runner.run(feeds).get, file.output_names)])
-                runs[name] = runner.bind(feeds)
+            for name, file in (("TensorRT, unfused", plain), ("TensorRT, plugin", fused)):
+                runner = trt.runner_for(file.path, fitted := file.fit(feeds))
+                results = runner.run(fitted)
+                in_order = {output: results[output] for output in file.output_names}
+                outputs[name] = numeric_arrays(in_order_of(plain.output_names, in_order))
+                runs[name] = runner.bind(fitted)
         timings = time_interleaved(runs, seconds)
-    difference = functools.partial(relative_error, floor=0)
     return report, [
-        Route(name, timings[name], max(map(difference, arrays, outputs[plain_name]), default=0))
+        Route(
+            name,
+            timings[name],
+            max(map(relative_error, arrays, outputs[first]), default=0),
+            shares.get(name, math.nan),
+            peaks.get(name, math.nan),
+        )
         for name, arrays in outputs.items()
     ]

@@ -21,6 +21,7 @@ class Workload:
     type: str = "float32"
     gradient: bool = False
     threads: int = 1
+    other: tuple[int, ...] | None = None  # for a cosine similarity, the shape of B
 
     def __post_init__(self) -> None:
         if self.type not in spec.TYPES:
@@ -29,10 +30,29 @@ class Workload:
             raise L2NormError(f"every size in a shape must be 1 or more, got {list(self.shape)}")
         if self.bytes > MAX_BYTES:
             raise L2NormError(f"shape {list(self.shape)} is over the limit of 2 GiB per tensor")
-        spec.axis_span(self.axes, len(self.shape))
+        span = spec.axis_span(self.axes, len(self.shape))
+        if self.other is None:
+            return
+        if self.gradient:
+            raise L2NormError("a cosine similarity has no gradient node")
+        other = (1,) * (len(self.shape) - len(self.other)) + self.other
+        if len(other) > len(self.shape) or any(
+            size != whole and (size != 1 or axis in span)
+            for axis, (size, whole) in enumerate(zip(other, self.shape, strict=True))
+        ):
+            raise L2NormError(
+                f"the shape {list(self.other)} must equal {list(self.shape)} on the normalised "
+                "axes, and broadcast to it on the others"
+            )
+        object.__setattr__(self, "other", other)
 
     def __str__(self) -> str:
-        return f"{'x'.join(map(str, self.shape))} @ {','.join(map(str, self.axes))}"
+        shapes = ("x".join(map(str, shape)) for shape in (self.shape, self.other) if shape)
+        return f"{' with '.join(shapes)} @ {','.join(map(str, self.axes))}"
+
+    @property
+    def op(self) -> str:
+        return spec.COSINE if self.other else spec.GRADIENT if self.gradient else spec.FORWARD
 
     @property
     def dtype(self) -> np.dtype:
@@ -44,7 +64,9 @@ class Workload:
 
     @property
     def attributes(self) -> spec.Attributes:
-        """Those of `F.normalize`."""
+        """Those of `F.cosine_similarity` or `F.normalize`."""
+        if self.other:
+            return spec.CosineAttributes(self.axes, min_norm=1e-8)
         return spec.Attributes(self.axes, min_norm=1e-12)
 
     @property
@@ -52,19 +74,24 @@ class Workload:
         return spec.axis_span(self.axes, len(self.shape)).stop == len(self.shape)
 
 
-def _aligned(workload: Workload) -> np.ndarray:
+def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Aligned as runtimes align their tensors, which NumPy does not do."""
-    raw = np.zeros(workload.bytes + _ALIGNMENT, np.uint8)
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + workload.bytes].view(workload.dtype).reshape(workload.shape)
+    return raw[start : start + size].view(dtype).reshape(shape)
 
 
 class Buffers:
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
-        names = spec.OPERATORS[spec.GRADIENT if workload.gradient else spec.FORWARD].inputs
-        self.inputs = {name: _aligned(workload) for name in names}
-        self.out = _aligned(workload)
+        operator = spec.OPERATORS[workload.op]
+        shapes = dict(
+            zip(operator.inputs, (workload.shape, workload.other or workload.shape), strict=False)
+        )
+        self.inputs = {name: aligned(shape, workload.dtype) for name, shape in shapes.items()}
+        [out_shape] = operator.output_shapes([*shapes.values()], workload.attributes)
+        self.out = aligned(out_shape, workload.dtype)
         generator = np.random.default_rng(0)
         for array in self.inputs.values():
             # A prime period, so that rows differ although the values repeat.
@@ -72,24 +99,28 @@ class Buffers:
             array.reshape(-1)[:] = np.resize(values.astype(array.dtype), array.size)
 
     def error(self, result: np.ndarray) -> float:
-        """Forward, in ULP; gradient, as a share of the contract's bound. On a spread of rows."""
-        outer, length, inner = spec.collapse(self._workload.shape, self._workload.axes)
+        """Forward, in ULP; otherwise as a share of the contract's bound. On a spread of rows."""
+        workload = self._workload
+        outer, length, inner = spec.collapse(workload.shape, workload.axes)
         count = min(outer * inner, max(2, _CHECKED_ELEMENTS // length))
-        blocks, columns = np.divmod(np.linspace(0, outer * inner - 1, count, dtype=int), inner)
-        rows = (
-            array.reshape(outer, length, inner)[blocks, :, columns]
-            for array in (result, *self.inputs.values())
-        )
-        attributes = spec.Attributes((-1,), *self._workload.attributes.epsilons)
-        if self._workload.gradient:
-            return reference.gradient_error(next(rows), next(rows), next(rows), attributes)
-        return reference.forward_error(next(rows), next(rows), attributes)
+        chosen = np.linspace(0, outer * inner - 1, count, dtype=int)
+        blocks, columns = np.divmod(chosen, inner)
+
+        def rows(array: np.ndarray) -> np.ndarray:
+            return array.reshape(outer, length, inner)[blocks, :, columns]
+
+        inputs = [rows(np.broadcast_to(x, workload.shape)) for x in self.inputs.values()]
+        attributes = spec.Attributes((-1,), *workload.attributes.epsilons)
+        if workload.other:
+            return reference.cosine_error(result.ravel()[chosen], inputs[0], inputs[1], attributes)
+        if workload.gradient:
+            return reference.gradient_error(rows(result), inputs[0], inputs[1], attributes)
+        return reference.forward_error(rows(result), inputs[0], attributes)
 
     def as_float32(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """The same bytes, for the floor: a plain pass should not pay for a slow 16-bit type."""
-        size = self._workload.bytes // 4 * 4
+        """The same bytes: a plain pass should not pay for a slow 16-bit type."""
 
         def view(array: np.ndarray) -> np.ndarray:
-            return array.reshape(-1).view(np.uint8)[:size].view(np.float32)
+            return array.reshape(-1).view(np.uint8)[: array.nbytes // 4 * 4].view(np.float32)
 
         return {name: view(array) for name, array in self.inputs.items()}, view(self.out)

@@ -1,5 +1,7 @@
 """`l2norm bench`."""
 
+import math
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -7,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from l2norm.cli import options
-from l2norm.cli.destinations import destination
+from l2norm.cli.destinations import destination, refuse_overwriting
 from l2norm.cli.output import print_json, print_line, print_table, printable, progress
 from l2norm.errors import L2NormError
 
@@ -23,11 +25,17 @@ class _Measured(NamedTuple):
     error_column: str
     rows: list[tuple[str, "Timing", float | None]]
     details: dict[str, Any]
+    more_columns: Mapping[str, Sequence[str]] = {}
+    notes: Sequence[str] = ()
 
 
 def bench(
     model: Annotated[
         Path | None, typer.Argument(help="An ONNX file, fused or not.", metavar="[MODEL]")
+    ] = None,
+    against: Annotated[
+        Path | None,
+        typer.Option(metavar="ORIGINAL", help="The file from before l2norm, to time beside it."),
     ] = None,
     shape: Annotated[
         str | None, typer.Option(metavar="1024x768", help="Time the operator alone on this shape.")
@@ -37,6 +45,13 @@ def bench(
         str, typer.Option("--type", help="With --shape: float32, float64, float16 or bfloat16.")
     ] = "float32",
     gradient: Annotated[bool, typer.Option("--gradient", help="With --shape: time dX.")] = False,
+    cosine: Annotated[
+        bool, typer.Option("--cosine", help="With --shape: time a cosine similarity.")
+    ] = False,
+    other: Annotated[
+        str | None,
+        typer.Option(metavar="1x768", help="With --cosine: the second shape, if it is smaller."),
+    ] = None,
     threads: Annotated[int, typer.Option(min=1, max=256, help="CPU threads.")] = 1,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to measure.")] = 2,
     inputs: options.Inputs = None,
@@ -46,23 +61,31 @@ def bench(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Time a model fused beside unfused, or the operator beside its peers.
+    """Time a model beside its original, or the operator beside its peers.
 
     For a shape, the peers are ONNX Runtime's own operators, and PyTorch and OpenVINO if they are
-    installed. The floor is a plain pass over the same bytes.
+    installed. A plain copy or read of the same bytes shows what memory allows.
 
     \b
     Examples:
       l2norm bench model.onnx --size batch=8
+      l2norm bench fused.onnx --against model.onnx
       l2norm bench --shape 4096x768 --threads 2
+      l2norm bench --shape 10000x384 --cosine --other 1x384
       l2norm bench --shape 8x256x64x64 --axes 1 --type bfloat16 --chart speed.png
     """
     if bool(model) == bool(shape):
         raise L2NormError("give either a model or --shape")
-    if model and (axes, type_name, gradient) != ("-1", "float32", False):
-        raise L2NormError("--axes, --type and --gradient go with --shape, not with a model")
-    if shape and (inputs or sizes):
-        raise L2NormError("--inputs and --size go with a model, not with --shape")
+    if model and (axes, type_name, gradient, cosine) != ("-1", "float32", False, False):
+        raise L2NormError(
+            "--axes, --type, --gradient and --cosine go with --shape, not with a model"
+        )
+    if shape and (inputs or sizes or against):
+        raise L2NormError("--against, --inputs and --size go with a model, not with --shape")
+    if other and not cosine:
+        raise L2NormError("--other goes with --cosine")
+    if chart and against:
+        refuse_overwriting(chart, against)
     if chart and chart.suffix.lower() not in _CHART_SUFFIXES:
         raise L2NormError(f"the chart {str(chart)!r} must end in {' or '.join(_CHART_SUFFIXES)}")
 
@@ -73,10 +96,11 @@ def bench(
         if staged:
             from l2norm.bench.chart import save_bars
         if model:
-            measured = _model(model, threads, seconds, inputs, sizes or [])
+            measured = _model(model, against, threads, seconds, inputs, sizes or [])
         else:
             extents = _integers("--shape", str(shape), "x"), _integers("--axes", axes, ",")
-            measured = _operator(Workload(*extents, type_name, gradient, threads), seconds)
+            second = _integers("--other", other or str(shape), "x") if cosine else None
+            measured = _operator(Workload(*extents, type_name, gradient, threads, second), seconds)
         hardware = machine.describe()
         title = printable(f"{measured.title}, {threads} thread{'s' * (threads > 1)}")
         if staged:
@@ -88,7 +112,8 @@ def bench(
         print_json({"machine": hardware, **measured.details})
     else:
         _print_rows(title, measured)
-        print_line(machine.summary(hardware))
+        for line in (*measured.notes, machine.summary(hardware)):
+            print_line(line)
 
 
 def _print_rows(title: str, measured: _Measured) -> None:
@@ -100,10 +125,12 @@ def _print_rows(title: str, measured: _Measured) -> None:
             f"{timing.low * 1e6:,.1f} to {timing.high * 1e6:,.1f}",
             f"{timing.median / first:.2f}",
             "" if error is None else f"{error:.2g}",
+            *(cells[number] for cells in measured.more_columns.values()),
         )
-        for name, timing, error in measured.rows
+        for number, (name, timing, error) in enumerate(measured.rows)
     )
-    print_table(title, ("", "median µs", "quartiles", "relative time", measured.error_column), rows)
+    columns = ("", "median µs", "quartiles", "relative time", measured.error_column)
+    print_table(title, (*columns, *measured.more_columns), rows)
 
 
 def _integers(flag: str, text: str, separator: str) -> tuple[int, ...]:
@@ -117,27 +144,42 @@ def _operator(workload: "Workload", seconds: float) -> _Measured:
     from l2norm.bench.comparison import compare, installed_frameworks
 
     comparison = compare(workload, installed_frameworks(), seconds)
+    kind = "cosine" if workload.other else "gradient" if workload.gradient else "forward"
     return _Measured(
-        f"{workload}, {workload.type}, {'gradient' if workload.gradient else 'forward'}",
-        "error / bound" if workload.gradient else "error, ULP",
+        f"{workload}, {workload.type}, {kind}",
+        "error, ULP" if kind == "forward" else "error / bound",
         [(entry.name, entry.timing, entry.error) for entry in comparison.entries],
         comparison.to_dict(),
     )
 
 
 def _model(
-    path: Path, threads: int, seconds: float, inputs: Path | None, sizes: list[str]
+    path: Path,
+    against: Path | None,
+    threads: int,
+    seconds: float,
+    inputs: Path | None,
+    sizes: list[str],
 ) -> _Measured:
-    from l2norm.bench.whole_model import compare_model
+    from l2norm.bench.whole_model import UNFUSED, compare_model
 
-    report, routes = compare_model(path, threads, seconds, inputs, sizes)
-    entries = [
-        {"name": name, **timing._asdict(), "difference": difference}
-        for name, timing, difference in routes
-    ]
+    report, routes = compare_model(path, threads, seconds, inputs, sizes, against)
+    entries = [{**route._asdict(), **route.timing._asdict()} for route in routes]
+    for entry in entries:
+        del entry["timing"]
+
+    def cells(field: str, form: str) -> list[str]:
+        return ["" if math.isnan(row[field]) else format(row[field], form) for row in entries]
+
+    no_original = (
+        "The first row is l2norm's own formula in standard operators, not the file that you had. "
+        "To see what you gained, add --against ORIGINAL."
+    )
     return _Measured(
-        f"{path.name}, sites: {len(report.sites) + len(report.existing)}",
+        f"{path.name}, nodes of l2norm: {len(report.sites) + len(report.existing)}",
         "difference",
-        list(routes),
+        [(route.name, route.timing, route.difference) for route in routes],
         {**report.to_dict(), "threads": threads, "entries": entries},
+        {"normalisation": cells("share", ".1%"), "peak MB": cells("peak_megabytes", ",.1f")},
+        [no_original] if routes[0].name == UNFUSED else [],
     )

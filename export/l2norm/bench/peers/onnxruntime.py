@@ -5,31 +5,23 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
-from l2norm import ort, spec
+from l2norm import spec
 from l2norm.bench import models
 from l2norm.bench.peer import CHAIN, FALLBACK, KERNEL, Peer
+from l2norm.bench.sessions import cpu_session
 from l2norm.bench.workload import Buffers, Workload
-
-
-def session_options(threads: int) -> onnxruntime.SessionOptions:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 4
-    return options
 
 
 def _bound(
     model: onnx.ModelProto,
-    options: onnxruntime.SessionOptions,
+    threads: int,
     inputs: Mapping[str, np.ndarray],
     out: np.ndarray,
+    with_library: bool = False,
 ) -> Callable[[], object]:
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"]
-    )
+    session = cpu_session(model.SerializeToString(), threads, with_library)
     binding = session.io_binding()
     # Only recent releases take ONNX's type numbers, and only NumPy's bfloat16 needs them.
     kind = onnx.TensorProto.BFLOAT16 if out.dtype.name == "bfloat16" else out.dtype
@@ -39,7 +31,12 @@ def _bound(
     return functools.partial(session.run_with_iobinding, binding)
 
 
-def _standard_models(workload: Workload, x: np.ndarray) -> Iterator[tuple[str, onnx.ModelProto]]:
+def _standard_models(workload: Workload, buffers: Buffers) -> Iterator[tuple[str, onnx.ModelProto]]:
+    if workload.op == spec.COSINE:
+        yield CHAIN, models.exported_cosine(buffers.inputs, workload.attributes)
+    if workload.op != spec.FORWARD:
+        return
+    x = buffers.inputs["X"]
     span = spec.axis_span(workload.axes, x.ndim)
     yield CHAIN, models.exported_chain(x, workload.attributes)
     if len(span) == 1:
@@ -49,18 +46,23 @@ def _standard_models(workload: Workload, x: np.ndarray) -> Iterator[tuple[str, o
 
 
 def peers(workload: Workload, buffers: Buffers) -> Iterator[Peer]:
-    options, tensors = session_options(workload.threads), (buffers.inputs, buffers.out)
-    op = spec.GRADIENT if workload.gradient else spec.FORWARD
-    ours = models.operator_model(op, workload.type, workload.shape, workload.attributes)
-    with_kernel = ort.register(session_options(workload.threads))
-    yield Peer(KERNEL, "ours", _bound(ours, with_kernel, *tensors))
-    yield Peer(FALLBACK, "fallback", _bound(ours, options, *tensors))
-    if not workload.gradient:
-        for name, model in _standard_models(workload, buffers.inputs["X"]):
-            try:
-                yield Peer(name, "peer", _bound(model, options, *tensors))
-            except (errors.NotImplemented, errors.InvalidGraph, errors.Fail):
-                continue  # this release lacks that operator, or lacks it for this type
+    threads, tensors = workload.threads, (buffers.inputs, buffers.out)
+    ours = models.operator_model(
+        workload.op, workload.type, workload.shape, workload.attributes, b_shape=workload.other
+    )
+    yield Peer(KERNEL, "ours", _bound(ours, threads, *tensors, with_library=True))
+    yield Peer(FALLBACK, "fallback", _bound(ours, threads, *tensors))
+    for name, model in _standard_models(workload, buffers):
+        try:
+            yield Peer(name, "peer", _bound(model, threads, *tensors))
+        except (errors.NotImplemented, errors.InvalidGraph, errors.Fail):
+            continue  # this release lacks that operator, or lacks it for this type
     inputs, out = buffers.as_float32()
-    floor = models.plain_pass([*inputs], out.size)
-    yield Peer("floor, ONNX Runtime", "floor", _bound(floor, options, inputs, out))
+    if workload.op == spec.COSINE:
+        session = cpu_session(models.plain_read(inputs).SerializeToString(), threads, False)
+        yield Peer(
+            "plain read, ONNX Runtime", "floor", functools.partial(session.run, None, inputs)
+        )
+    else:
+        plain = models.plain_pass([*inputs], out.size)
+        yield Peer("plain copy, ONNX Runtime", "floor", _bound(plain, threads, inputs, out))

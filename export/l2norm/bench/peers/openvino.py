@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from l2norm import spec
 from l2norm.bench.peer import Peer
 from l2norm.bench.workload import Buffers, Workload
 
@@ -30,7 +31,7 @@ def compile_model(model: "openvino.Model | bytes", threads: int) -> openvino.Com
 
 
 def peers(workload: Workload, buffers: Buffers) -> Iterator[Peer]:
-    if workload.gradient or workload.type != "float32":
+    if workload.op != spec.FORWARD or workload.type != "float32":
         return
     x = opset13.parameter(workload.shape, np.float32)
     y = opset13.normalize_l2(x, np.array(workload.axes), workload.attributes.min_norm**2, "max")

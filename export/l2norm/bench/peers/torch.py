@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from l2norm import spec
 from l2norm.bench.peer import Peer
 from l2norm.bench.workload import Buffers, Workload
 
@@ -15,8 +16,19 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
 
 
+def _as_array(tensor: torch.Tensor, workload: Workload) -> np.ndarray:
+    return tensor.flatten().contiguous().view(torch.uint8).numpy().view(workload.dtype)
+
+
 def peers(workload: Workload, buffers: Buffers) -> Iterator[Peer]:
     torch.set_num_threads(workload.threads)
+    if workload.other:
+        a, b = map(as_tensor, buffers.inputs.values())
+        span = spec.axis_span(workload.axes, a.ndim)
+        a, b = (x.flatten(span.start - a.ndim, span.stop - 1 - a.ndim) for x in (a, b))
+        cosine = functools.partial(functional.cosine_similarity, a, b, span.start)
+        yield Peer("PyTorch", "peer", cosine, lambda: _as_array(cosine(), workload))
+        return
     normalize = functools.partial(functional.normalize, dim=workload.axes)  # type: ignore[arg-type]
     x, out = as_tensor(buffers.inputs["X"]), as_tensor(buffers.out)
     if workload.gradient:
@@ -24,11 +36,6 @@ def peers(workload: Workload, buffers: Buffers) -> Iterator[Peer]:
         backward = functools.partial(
             torch.autograd.grad, normalize(leaf), leaf, dy, retain_graph=True
         )
-        yield Peer(
-            "PyTorch",
-            "peer",
-            backward,
-            lambda: backward()[0].contiguous().view(torch.uint8).numpy().view(workload.dtype),
-        )
+        yield Peer("PyTorch", "peer", backward, lambda: _as_array(backward()[0], workload))
     else:
         yield Peer("PyTorch", "peer", functools.partial(normalize, x, out=out))
