@@ -1,4 +1,4 @@
-"""Times the operator in ONNX Runtime beside every peer and the floor, in one run.
+"""Times the operator in ONNX Runtime beside every peer and a plain copy, in one run.
 
 python -m benchmarks.cpu                      # float32 forward
 python -m benchmarks.cpu --all --out results  # every type and the gradient
@@ -8,7 +8,6 @@ import itertools
 import json
 import math
 import random
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +17,7 @@ import typer
 from rich.progress import track
 
 from benchmarks import cpu_shapes
+from benchmarks.summary import spread
 from l2norm import spec
 from l2norm.bench import machine
 from l2norm.bench.chart import save_bars
@@ -32,22 +32,14 @@ RATIOS = {
     "peer / ours": ("peer", KERNEL),
     "chain / ours": (CHAIN, KERNEL),
     "PyTorch / ours": ("PyTorch", KERNEL),
-    "ours / floor": (KERNEL, "floor"),
-    "peer / floor": ("peer", "floor"),
+    "ours / copy": (KERNEL, "floor"),
+    "peer / copy": ("peer", "floor"),
     "fallback / chain": (FALLBACK, CHAIN),
 }
 
 
 def _kind(workload: Workload) -> str:
     return f"{workload.type} {'gradient' if workload.gradient else 'forward'}"
-
-
-def _spread(values: Sequence[float | None]) -> str:
-    """The geometric mean and the range."""
-    known = [value for value in values if value]
-    if not known:
-        return ""
-    return f"{statistics.geometric_mean(known):.2f} ({min(known):.2f} to {max(known):.2f})"
 
 
 def _row(result: Comparison) -> list[object]:
@@ -82,7 +74,7 @@ def print_summary(results: Sequence[Comparison], drawn: Sequence[cpu_shapes.Layo
             and workload.bytes >= 0.5 * MB
             and belongs(workload)
         ]
-        spreads = (_spread([result.ratio(*pair) for result in chosen]) for pair in RATIOS.values())
+        spreads = (spread([result.ratio(*pair) for result in chosen]) for pair in RATIOS.values())
         rows.append((kind, group, *spreads))
     print_table("From 0.5 MB up: geometric mean (range)", ("", "shapes", *RATIOS), rows)
 
@@ -92,7 +84,7 @@ def print_summary(results: Sequence[Comparison], drawn: Sequence[cpu_shapes.Layo
         wide = replace(workload, type="float32")
         if workload.dtype.itemsize == 2 and wide in times and wide.bytes >= 10 * MB:
             against_float32.setdefault(_kind(workload), []).append(time / times[wide])
-    narrow = ((kind, _spread(ratios)) for kind, ratios in against_float32.items())
+    narrow = ((kind, spread(ratios)) for kind, ratios in against_float32.items())
     print_table("From 10 MB up in float32", ("", "time / float32's"), narrow)
 
 

@@ -22,7 +22,8 @@ import torch
 
 import l2norm
 from benchmarks import training_models
-from benchmarks.models import MODELS, Example
+from benchmarks.files import Example
+from benchmarks.models import MODELS
 from l2norm.bench import machine
 from l2norm.bench.timing import time_interleaved
 from l2norm.cli.output import print_line, print_table
