@@ -131,7 +131,8 @@ def test_lp_normalization_stays_that_operator_while_the_nodes_share_an_axis():
 
 
 def test_a_norm_in_double_divides_in_float32_and_keeps_its_range():
-    body = "w = Cast<to=11>(x) n = ReduceL2<axes=[-1]>(w) d = Cast<to=1>(n) y = Div(x, d)"
+    body = """w = Cast<to=11>(x) q = Mul(w, w) s = ReduceSum(q, last) n = Sqrt(s)
+        d = Cast<to=1>(n) y = Div(x, d)"""
     fused, _ = l2norm.fuse(parse(body, "float[3, 2] x", "float[3, 2] y"))
     for model in (fused, plain := l2norm.unfuse(fused)):
         (y,) = run(model, {"x": np.float32([[3e-36, 4e-36], [0, 0], [3e36, 4e36]])})
