@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class L2NormError(ValueError):
@@ -10,6 +11,21 @@ class L2NormError(ValueError):
 
 class MissingExtraError(L2NormError, ImportError):
     """An optional package is not installed. The message says how to get it."""
+
+
+def first_cause(error: BaseException) -> BaseException:
+    """Libraries bury the error that names the fault under layers of their own."""
+    return first_cause(error.__cause__) if error.__cause__ else error
+
+
+@contextmanager
+def failing_to(action: str, path: Path, *kinds: type[Exception]) -> Iterator[None]:
+    """Name the file in an OSError, and in errors of these other kinds."""
+    try:
+        yield
+    except (OSError, *kinds) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise L2NormError(f"cannot {action} {str(path)!r}: {cause}") from error
 
 
 @contextmanager

@@ -9,14 +9,13 @@ import numpy as np
 import onnx_ir as ir
 
 from l2norm.errors import L2NormError
+from l2norm.graph.nodes import MOVES
 
 Feeds = dict[str, np.ndarray]
 
 DEFAULT_BATCH = 2
 DEFAULT_SIZE = 32
 MAX_GENERATED_ELEMENTS = 2**28
-
-_KEEPS_VALUES = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 
 
 def required_inputs(model: ir.Model) -> dict[str, ir.Value]:
@@ -113,7 +112,7 @@ def _index_limits(value: ir.Value) -> list[int]:
     while pending:
         for node, position in pending.pop().uses():
             table = node.inputs[0]
-            if node.op_type in _KEEPS_VALUES and position == 0:
+            if node.op_type in MOVES and position == 0:
                 pending.append(node.outputs[0])
             elif node.op_type == "Gather" and position == 1 and table and table.shape:
                 limits.append(table.shape[node.attributes.get_int("axis", 0)])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from l2norm.errors import L2NormError
+from l2norm.errors import L2NormError, failing_to
 
 _PREFIX = ".l2norm-"
 _LOCKS = f"{_PREFIX}{'[0-9a-f]' * 32}.lock"
@@ -18,7 +18,7 @@ _LOCKS = f"{_PREFIX}{'[0-9a-f]' * 32}.lock"
 @contextmanager
 def staged(directory: Path) -> Iterator[Path]:
     """A scratch folder, whose files move into `directory` once all are complete."""
-    with _naming(directory):
+    with failing_to("write", directory):
         directory.mkdir(parents=True, exist_ok=True)
         with _scratch_folder(directory) as scratch:
             yield scratch
@@ -36,7 +36,7 @@ def replacing(path: Path) -> Iterator[Path]:
 @contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
     """A scratch folder from which a file can be renamed to `path`."""
-    with _naming(path):
+    with failing_to("write", path):
         _check_target(path)
         with _scratch_folder(path.parent) as scratch:
             yield scratch
@@ -71,14 +71,6 @@ def _sync_folder(folder: Path) -> None:
 def _check_target(path: Path) -> None:
     if path.exists() and not path.is_file():
         raise L2NormError(f"cannot write {str(path)!r}: it is a folder or a device, not a file")
-
-
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise L2NormError(f"cannot write {str(path)!r}: {error.strerror or error}") from error
 
 
 @contextmanager

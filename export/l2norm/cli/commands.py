@@ -11,8 +11,8 @@ from l2norm.cli.demo import demo
 from l2norm.cli.doctor import doctor
 from l2norm.cli.engine import engine
 from l2norm.cli.export import export
+from l2norm.cli.fuse import fuse, inspect, unfuse
 from l2norm.cli.output import reporting_errors, show_warning
-from l2norm.cli.rewrite import fuse, inspect, unfuse
 from l2norm.cli.verify import verify
 
 app = typer.Typer(

@@ -11,14 +11,14 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from l2norm import spec
 from l2norm.graph import Report, our_nodes, read_attributes
-from l2norm.graph.nodes import Names, all_nodes
+from l2norm.graph.nodes import CASTS, RESHAPES, Names, all_nodes, set_inputs
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _SMALLEST_HALF = float(np.finfo(np.float16).smallest_subnormal)
 
-_CASTS = {"Cast", "CastLike", "Identity"}
+_COPIES = CASTS | {"Identity"}
 _GUARDS = {"Add", "Clip", "Max"}
-_RESHAPES = {"Expand", "Reshape", "Unsqueeze"}
+_SPREADS = RESHAPES | {"Expand"}
 _INVERSES = {"Div", "Pow", "Reciprocal"}
 
 
@@ -27,7 +27,7 @@ def _through_casts(value: ir.Value | None) -> Iterator[ir.Value]:
     while value:
         yield value
         producer = value.producer()
-        value = producer.inputs[0] if producer and producer.op_type in _CASTS else None
+        value = producer.inputs[0] if producer and producer.op_type in _COPIES else None
 
 
 def true_scalar(value: ir.Value | None) -> float | None:
@@ -119,9 +119,10 @@ class _Widener:
         is_product = op_type == "Mul" or (op_type == "Div" and node.inputs[1] in widened)
         if is_product and all(true_scalar(value) is None for value in node.inputs):
             if op_type == "Div" or is_inverse:
-                _become_cast(node, self._twin(node), dtype)
+                set_inputs(node, [self._twin(node)])
+                node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", int(dtype))
             return node.op_type == "Cast"
-        if is_product or op_type in {*_CASTS, *_GUARDS, *_RESHAPES, "Pow", "Reciprocal", "Sqrt"}:
+        if is_product or op_type in {*_COPIES, *_GUARDS, *_SPREADS, "Pow", "Reciprocal", "Sqrt"}:
             self._twins[output], self._types[output] = self._twin(node), dtype
             if is_inverse or op_type in _INVERSES:
                 self._inverses.add(output)
@@ -141,15 +142,7 @@ class _Widener:
             return insert("Cast", [value], {"to": _FLOAT.value})
 
         first, *rest = node.inputs
-        if node.op_type in _CASTS:
+        if node.op_type in _COPIES:
             return insert("Identity", [widen(first)], {})
-        operands = [widen(first), *(rest if node.op_type in _RESHAPES else map(widen, rest))]
+        operands = [widen(first), *(rest if node.op_type in _SPREADS else map(widen, rest))]
         return insert(node.op_type, operands, dict(node.attributes))
-
-
-def _become_cast(node: ir.Node, source: ir.Value, dtype: int) -> None:
-    """In place, so that the node and its output keep their names and uses."""
-    node.op_type = "Cast"
-    node.resize_inputs(1)
-    node.replace_input_with(0, source)
-    node.attributes["to"] = ir.AttrInt64("to", int(dtype))

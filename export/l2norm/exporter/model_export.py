@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import onnx
 import onnx_ir as ir
 
-from l2norm.errors import L2NormError, needs_extra
+from l2norm.errors import L2NormError, first_cause, needs_extra
 from l2norm.graph import Report, Site, fuse_model, our_nodes
 from l2norm.graph.files import save_export
 from l2norm.ort.oldest import MAX_IR_VERSION
@@ -65,7 +65,8 @@ def export(
         with preserved(model):
             exported = (dynamo if use_dynamo else torchscript).capture(model, args, options)
     except torch.onnx.OnnxExporterError as error:
-        raise L2NormError(f"PyTorch cannot export the model: {_first_cause(error)}") from error
+        cause = str(first_cause(error)).strip().split("\n\n")[0] or repr(first_cause(error))
+        raise L2NormError(f"PyTorch cannot export the model: {cause}") from error
     if trainable:
         training.note_batch_statistics(exported)
     held = weights.hold(exported, model) if weights_may_change else {}
@@ -88,13 +89,6 @@ def export(
         path.write(ir.to_proto(exported).SerializeToString())
     # The file's own list: the optimiser merges equal nodes, and `l2norm.torch` brings its own.
     return replace(report, sites=list(map(Site.of, our_nodes(exported))), existing=[])
-
-
-def _first_cause(error: BaseException) -> str:
-    """It names the operator or the line, which PyTorch buries under a page of advice."""
-    while error.__cause__:
-        error = error.__cause__
-    return str(error).strip().split("\n\n")[0] or type(error).__name__
 
 
 def _lower_ir_version(model: ir.Model) -> None:

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import torch
 from torch.export.pt2_archive import PT2ArchiveReader, constants
 
-from l2norm.errors import L2NormError
+from l2norm.errors import L2NormError, failing_to
 from l2norm.exporter.state import restored
 from l2norm.file_kinds import HEAD_BYTES, refuse_other_kinds
 
@@ -67,19 +67,17 @@ def _import(where: str) -> ModuleType:
 
 
 def _load_program(path: Path, allow_pickle: bool) -> torch.export.ExportedProgram:
-    try:
-        with path.open("rb") as file, restored(os.environ):
-            _refuse_other_formats(file)
-            if not allow_pickle:
-                _refuse_pickled_payloads(file)
-                # torch.export.load tries again with the full unpickler when the safe one refuses.
-                os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
-            file.seek(0)
+    with failing_to("read", path, Exception), path.open("rb") as file, restored(os.environ):
+        _refuse_other_formats(file)
+        if not allow_pickle:
+            _refuse_pickled_payloads(file)
+            # torch.export.load tries again with the full unpickler when the safe one refuses.
+            os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
+        file.seek(0)
+        try:
             return torch.export.load(file)
-    except Exception as error:
-        pickled = isinstance(error, pickle.UnpicklingError)
-        cause = _PICKLED if pickled else getattr(error, "strerror", None) or error
-        raise L2NormError(f"cannot read {str(path)!r}: {cause}") from error
+        except pickle.UnpicklingError as error:
+            raise L2NormError(_PICKLED) from error
 
 
 def _refuse_other_formats(file: BinaryIO) -> None:
@@ -100,9 +98,9 @@ def _refuse_pickled_payloads(file: BinaryIO) -> None:
     with PT2ArchiveReader(file) as archive:
         for name in archive.get_file_names():
             if name.startswith(constants.AOTINDUCTOR_DIR):
-                raise pickle.UnpicklingError(name)
+                raise L2NormError(_PICKLED)
             if name.lower().endswith("_constants_config.json"):
                 payloads = json.loads(archive.read_string(name))["config"].values()
                 prefix = constants.TENSOR_CONSTANT_FILENAME_PREFIX
                 if not all(payload["path_name"].startswith(prefix) for payload in payloads):
-                    raise pickle.UnpicklingError(name)
+                    raise L2NormError(_PICKLED)

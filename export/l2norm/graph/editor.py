@@ -7,9 +7,9 @@ from typing import Any
 import onnx_ir as ir
 
 from l2norm import spec
+from l2norm.graph import nodes
 from l2norm.graph.match.dots import Operand
 from l2norm.graph.match.facts import Facts
-from l2norm.graph.nodes import STANDARD_DOMAINS, Names, in_order, node_name, subgraphs, top_graphs
 from l2norm.graph.quantised import keep_out_of_8_bits
 
 
@@ -21,13 +21,13 @@ class Editor:
         self.written: set[ir.Node] = set()
         self._model = model
         self._released: dict[ir.Value, None] = {}  # values that have lost a use
-        self._names = Names(model)
+        self._names = nodes.Names(model)
         self._last: ir.Node
 
     def run(self, writers: Mapping[ir.Node, Callable[[], ir.Value]]) -> None:
         """Each writer inserts nodes that compute its node's output in another way."""
-        for graph in top_graphs(self._model):
-            for node in reversed(list(in_order(graph))):
+        for graph in nodes.top_graphs(self._model):
+            for node in reversed(list(nodes.in_order(graph))):
                 if self._is_left_over(node):
                     self._remove(node)
                 elif node in writers:
@@ -48,7 +48,7 @@ class Editor:
     def adopt(self, node: ir.Node) -> ir.Value:
         """As `insert`, for a node that is made already."""
         node.metadata_props.update(self._last.metadata_props)
-        self._last.prepend(self._names.give(node, node_name(self._last)))
+        self._last.prepend(self._names.give(node, nodes.node_name(self._last)))
         self.facts.add_node(node, {name: a.value for name, a in node.attributes.items()})
         self.written.add(node)
         return node.outputs[0]
@@ -96,26 +96,24 @@ class Editor:
                 value.name = self._names.fresh(f"{value.name}")
             names[value.name] = None
         for node in graph:
-            for body in subgraphs(node):
+            for body in nodes.subgraphs(node):
                 self._unshadow(body, names)
             names.update((output.name, None) for output in node.outputs)
 
     def _is_left_over(self, node: ir.Node) -> bool:
-        is_pure = node.domain in (*STANDARD_DOMAINS, spec.DOMAIN) or (
+        is_pure = node.domain in (*nodes.STANDARD_DOMAINS, spec.DOMAIN) or (
             node.op_identifier() in self._model.functions
         )
         return (
             is_pure
             and any(output in self._released for output in node.outputs)
             and not any(map(_is_used, node.outputs))
-            and not any(subgraphs(node))
+            and not any(nodes.subgraphs(node))
         )
 
     def _set_inputs(self, node: ir.Node, inputs: Sequence[ir.Value]) -> None:
         self._released.update((value, None) for value in node.inputs if value is not None)
-        node.resize_inputs(len(inputs))
-        for position, value in enumerate(inputs):
-            node.replace_input_with(position, value)
+        nodes.set_inputs(node, inputs)
 
 
 def _is_used(value: ir.Value) -> bool:

@@ -15,7 +15,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError, EncodeError
 
-from l2norm.errors import L2NormError
+from l2norm.errors import L2NormError, failing_to
 from l2norm.file_kinds import HEAD_BYTES, refuse_other_kinds
 from l2norm.graph import tensors
 from l2norm.graph.protos import from_proto, to_proto
@@ -27,19 +27,10 @@ _ALIGNMENT = 64
 _WEIGHTS_READ = "l2norm.weights_read"  # in `meta`: each weights file and its stamp at loading
 
 
-@contextmanager
-def _naming(path: Path, action: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, L2NormError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise L2NormError(f"cannot {action} {str(path)!r}: {cause}") from error
-
-
 def load_model(path: str | os.PathLike[str]) -> ir.Model:
     """Read an ONNX file. External weights are checked, and left on disk."""
     path = Path(path)
-    with _naming(path, "read"):
+    with failing_to("read", path, L2NormError):
         model = from_proto(_read_proto(path))
         stamps = model.meta[_WEIGHTS_READ] = {}
         locate = cache(partial(_locate_weights, path))
@@ -139,7 +130,7 @@ def _saving(model: ir.Model, path: Path) -> Iterator[Path]:
     """Yields a scratch folder. At the end, the model in memory gets its own tensors back."""
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_beside(path))
-        stack.enter_context(_naming(path, "write"))
+        stack.enter_context(failing_to("write", path, L2NormError))
         for file in weights_files(model):
             if path.exists() and file.exists() and path.samefile(file):
                 raise L2NormError("it holds the model's weights")

@@ -1,6 +1,6 @@
 """Reading and writing the nodes of our domain, and walking a model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, fields
 from itertools import count
@@ -141,6 +141,13 @@ def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
 def our_nodes(model: ir.Model) -> list[ir.Node]:
     """Every node of our domain, wherever it is nested."""
     return [node for node in all_nodes(model) if node.domain == spec.DOMAIN]
+
+
+def set_inputs(node: ir.Node, inputs: Sequence[ir.Value | None]) -> None:
+    """In place, so that the node and its outputs keep their names and uses."""
+    node.resize_inputs(len(inputs))
+    for position, value in enumerate(inputs):
+        node.replace_input_with(position, value)
 
 
 class Names:

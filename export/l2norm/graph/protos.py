@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import onnx
 import onnx_ir as ir
 
-from l2norm.errors import L2NormError
+from l2norm.errors import L2NormError, first_cause
 from l2norm.graph.checks import check_model, check_size
 
 # onnx-ir cannot hold a map type, so it is given an opaque type whose name spells the real one.
@@ -25,15 +25,16 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
         raise L2NormError("it has sparse initializers or training_info, which would be lost")
     with ExitStack() as undo:
         for kind in filter(_holds_map, _types(proto)):
-            kind.opaque_type.name, kind.opaque_type.domain = _spell(kind), _DISGUISE
+            kind.opaque_type.name, kind.opaque_type.domain = (
+                kind.SerializeToString().hex(),
+                _DISGUISE,
+            )
             undo.callback(_unmask, kind)
         try:
             model = ir.serde.deserialize_model(proto)
         except ir.serde.SerdeError as error:
-            cause: BaseException = error
-            while cause.__cause__:
-                cause = cause.__cause__
-            raise L2NormError(f"it is not a valid ONNX model: {str(cause)[:200]!r}") from error
+            cause = str(first_cause(error))[:200]
+            raise L2NormError(f"it is not a valid ONNX model: {cause!r}") from error
     check_model(model)
     return model
 
@@ -45,10 +46,6 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
         if kind.opaque_type.domain == _DISGUISE:
             _unmask(kind)
     return proto
-
-
-def _spell(kind: onnx.TypeProto) -> str:
-    return kind.SerializeToString().hex()
 
 
 def _unmask(kind: onnx.TypeProto) -> None:
