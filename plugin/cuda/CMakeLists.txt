@@ -1,7 +1,8 @@
 # Newer GPUs compile the PTX of the last entry when they first load the library.
+# 87 is Jetson Orin, which does not run the machine code of 80.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   # In the cache, so that targets in other folders see it too.
-  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90 CACHE STRING "GPUs to compile for")
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 87-real 90 CACHE STRING "GPUs to compile for")
 endif()
 set(CMAKE_CUDA_STANDARD 17)
 
@@ -23,6 +24,7 @@ if(usable AND L2NORM_CUDA STREQUAL AUTO AND NOT L2NORM_NVCC_WORKS)
     try_compile(L2NORM_NVCC_WORKS
       SOURCES ${plugin}/cuda/launch.cu ${plugin}/cuda/plan.cc ${plugin}/core/problem.cc
       SOURCE_FROM_CONTENT main.cc "int main() {}"
+      COMPILE_DEFINITIONS -DL2NORM_MACHINE_CODE_FOR= -DL2NORM_PTX_FOR=75
       CMAKE_FLAGS "-DINCLUDE_DIRECTORIES=${plugin};${plugin}/core" OUTPUT_VARIABLE output)
     if(NOT L2NORM_NVCC_WORKS)
       message(WARNING "nvcc cannot compile the CUDA kernels:\n${output}")
@@ -45,6 +47,29 @@ target_link_libraries(l2norm_cuda_objects PRIVATE l2norm_core)
 # With no implicit fusing or flushing, the GPU rounds exactly as the tests' host emulation does.
 target_compile_options(l2norm_cuda_objects PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--ftz=false;--threads=0;-Xfatbin=-compress-all>")
+
+# For the device check. nvcc's own list does not tell machine code from PTX.
+set(gpus ${CMAKE_CUDA_ARCHITECTURES})
+if(gpus MATCHES "^(all|all-major|native)$")
+  string(MAKE_C_IDENTIFIER ${gpus} keyword)
+  string(TOUPPER ${keyword} keyword)
+  set(gpus ${CMAKE_CUDA_ARCHITECTURES_${keyword}})
+endif()
+set(machine_code "")
+set(ptx "")
+foreach(gpu IN LISTS gpus)
+  if(gpu MATCHES "^([0-9]+)[a-z]?(-real)?$")
+    string(APPEND machine_code "${CMAKE_MATCH_1},")
+  endif()
+  if(gpu MATCHES "^([0-9]+)(-virtual)?$")
+    string(APPEND ptx "${CMAKE_MATCH_1},")
+  endif()
+endforeach()
+# In a file, because nvcc splits a definition on its command line at each comma.
+file(CONFIGURE OUTPUT built_for.h CONTENT
+     "#define L2NORM_MACHINE_CODE_FOR ${machine_code}\n#define L2NORM_PTX_FOR ${ptx}\n")
+target_compile_options(l2norm_cuda_objects PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:--pre-include=${CMAKE_CURRENT_BINARY_DIR}/built_for.h>")
 
 # Each library carries the kernels and CUDA's runtime, so that it can be deployed as one file.
 find_package(Threads REQUIRED)

@@ -218,6 +218,14 @@ size_t WorkspaceBound(const l2norm_problem* largest, bool with_dscale) {
   return kBatchWorkspace + (sums + kFoldSize) * sizeof(ScaleSum<double>);
 }
 
+bool IsJetson(int gpu) { return gpu == 72 || gpu == 87 || gpu == 101 || gpu == 110; }
+
+// Machine code serves the later GPUs of its major version, but each Jetson has its own.
+bool RunsMachineCode(int gpu, int built) {
+  if (IsJetson(gpu) || IsJetson(built)) return gpu == built;
+  return gpu / 10 == built / 10 && built <= gpu;
+}
+
 // Compares versions, because loading a kernel would create a context on a GPU that may not be used.
 const char* CheckDevice() {
   int device = 0;
@@ -228,14 +236,17 @@ const char* CheckDevice() {
   cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
   cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
   cudaDriverGetVersion(&driver);
-  int nearest = 0;
-  for (const int built : {__CUDA_ARCH_LIST__}) {
-    if (built <= 100 * major + 10 * minor) nearest = std::max(nearest, built);
+  const int gpu = 10 * major + minor;
+  for (const int built : std::initializer_list<int>{L2NORM_MACHINE_CODE_FOR}) {
+    if (RunsMachineCode(gpu, built)) return nullptr;
   }
-  if (nearest == 0) return "this GPU is older than any that the CUDA kernels were built for";
-  // Machine code runs only on GPUs of its own major version. Others need the driver to compile the
-  // PTX, which it can do only if it is at least as new as nvcc.
-  if (nearest / 100 == major || driver >= CUDART_VERSION) return nullptr;
+  const std::initializer_list<int> ptx{L2NORM_PTX_FOR};
+  if (std::none_of(ptx.begin(), ptx.end(), [&](int built) { return built <= gpu; })) {
+    return "the CUDA kernels were not built for this GPU: if its compute capability is 7.5 or "
+           "more, reinstall l2norm with CUDAARCHS=native";
+  }
+  // The driver compiles PTX only if it is at least as new as nvcc.
+  if (driver >= CUDART_VERSION) return nullptr;
   return "the driver is too old to compile the CUDA kernels for this GPU: update it, or reinstall "
          "l2norm with CUDAARCHS=native";
 }

@@ -267,8 +267,9 @@ def _check_device(capability, driver_age):
 
 
 def test_a_gpu_needs_machine_code_or_a_driver_that_can_compile_the_ptx():
-    for gpu in [(75, 1), (86, 1), (90, 1), (100, 0), (120, -1)]:
+    for gpu in [(75, 1), (86, 1), (90, 1), (100, 0), (110, 1), (120, -1)]:
         emulation.run(_check_device, *gpu)
-    for gpu, cause in {(70, 0): "GPU is older", (120, 1): "driver is too old"}.items():
+    causes = {(70, 0): "not built for", (87, 0): "not built for", (120, 1): "driver is too old"}
+    for gpu, cause in causes.items():
         with pytest.raises(L2NormError, match=cause):
             emulation.run(_check_device, *gpu)

@@ -9,12 +9,15 @@
 #include <functional>
 #include <type_traits>
 
+// Has machine code for one Jetson (110), and none for another (87).
+#define L2NORM_MACHINE_CODE_FOR 75, 80, 90, 110
+#define L2NORM_PTX_FOR 90
+
 // NOLINTBEGIN(bugprone-reserved-identifier): the names are CUDA's.
 #undef __forceinline__
 #define __forceinline__ inline
 #define __noinline__
 #define __launch_bounds__(...)
-#define __CUDA_ARCH_LIST__ 750, 800, 900
 
 extern uint3 threadIdx;
 extern uint3 blockIdx;
