@@ -12,18 +12,17 @@ if(CMAKE_SYSTEM_NAME STREQUAL Linux)
   install(TARGETS l2norm_rtx_alias DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endif()
 
-set(TENSORRT_INCLUDE_DIR "$ENV{TENSORRT_INCLUDE_DIR}" CACHE PATH
-    "Include folder of TensorRT 10.7 or later. Set it to build the C++ plugin.")
-if(NOT TENSORRT_INCLUDE_DIR)
-  return()
-endif()
-if(NOT EXISTS "${TENSORRT_INCLUDE_DIR}/NvInferRuntime.h")
-  message(FATAL_ERROR "TENSORRT_INCLUDE_DIR '${TENSORRT_INCLUDE_DIR}' has no NvInferRuntime.h.")
-endif()
-if(NOT TARGET l2norm_cuda)
+include(${PROJECT_SOURCE_DIR}/cmake/TensorRTHeaders.cmake)
+l2norm_find_tensorrt(headers)
+if(TENSORRT_INCLUDE_DIR AND NOT TARGET l2norm_cuda)
   message(FATAL_ERROR "The TensorRT plugin needs the CUDA kernels, and so nvcc 12.0 or later.")
 endif()
+if(NOT headers OR NOT TARGET l2norm_cuda)
+  return()
+endif()
+message(STATUS "Building the TensorRT plugin with the headers in ${headers}")
 
-l2norm_add_cuda_library(l2norm_trt SOURCES fields.cc library.cc log.cc plugin.cc
-                        EXPORTS getCreators setLoggerFinder l2norm_trt_major_version)
-target_include_directories(l2norm_trt SYSTEM PRIVATE "${TENSORRT_INCLUDE_DIR}")
+l2norm_add_cuda_library(l2norm_trt
+  SOURCES fields.cc formats.cc library.cc log.cc plugin.cc registry.cc
+  EXPORTS getCreators setLoggerFinder l2norm_trt_*)
+target_include_directories(l2norm_trt SYSTEM PRIVATE "${headers}")

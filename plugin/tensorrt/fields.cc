@@ -10,7 +10,8 @@ namespace {
 using nvinfer1::PluginField;
 using nvinfer1::PluginFieldType;
 
-constexpr int64_t kFormatVersion = 1;
+// A plugin that knows only format 1 would read a channels-last tensor as a linear one.
+constexpr int64_t kFormatVersion = 2;
 
 // Either width will do: the parser narrows ONNX's integers, whatever type a field declares.
 template <class Wide, class Narrow>
@@ -39,12 +40,14 @@ double ReadFloat(const PluginField& field) {
                              "one float")[0];
 }
 
-void ReadField(const PluginField& field, Attributes& attributes) {
+void ReadField(const PluginField& field, Settings& settings) {
+  Attributes& attributes = settings.attributes;
   if (field.name == nullptr) throw std::invalid_argument("a field has no name");
   const std::string name = field.name;
   if (name == "format_version") {
-    if (ReadIntegers(field, 1, "one integer")[0] != kFormatVersion) {
-      throw std::invalid_argument("format_version is not 1: this engine needs a newer l2norm");
+    const int64_t version = ReadIntegers(field, 1, "one integer")[0];
+    if (version < 1 || version > kFormatVersion) {
+      throw std::invalid_argument("format_version is not 1 or 2: this engine needs a newer l2norm");
     }
   } else if (name == "axes") {
     attributes.axes = ReadIntegers(field, nvinfer1::Dims::MAX_DIMS, "1 to 8 integers");
@@ -54,6 +57,8 @@ void ReadField(const PluginField& field, Attributes& attributes) {
     attributes.epsilons.min_norm = ReadFloat(field);
   } else if (name == "norm_epsilon") {
     attributes.epsilons.norm_epsilon = ReadFloat(field);
+  } else if (name == "channels_last") {
+    settings.channels_last = ReadIntegers(field, 1, "one integer")[0];
   } else {
     throw std::invalid_argument("there is no field named '" + name + "'");
   }
@@ -62,33 +67,34 @@ void ReadField(const PluginField& field, Attributes& attributes) {
 }  // namespace
 
 const nvinfer1::PluginFieldCollection& DeclaredFields() {
-  static const Attributes defaults;
+  static const Settings defaults;
   static const StoredFields stored = FieldsToStore(defaults);
-  static const nvinfer1::PluginFieldCollection declared{static_cast<int32_t>(stored.size()) - 1,
+  static const nvinfer1::PluginFieldCollection declared{static_cast<int32_t>(stored.size()) - 2,
                                                         &stored[1]};
   return declared;
 }
 
-Attributes ReadFields(const nvinfer1::PluginFieldCollection* fields) {
-  Attributes attributes;
-  if (fields == nullptr) return attributes;
+Settings ReadFields(const nvinfer1::PluginFieldCollection* fields) {
+  Settings settings;
+  if (fields == nullptr) return settings;
   if (fields->nbFields < 0 || (fields->nbFields > 0 && fields->fields == nullptr)) {
     throw std::invalid_argument("the field collection is malformed");
   }
-  for (int32_t i = 0; i < fields->nbFields; ++i) ReadField(fields->fields[i], attributes);
-  CheckAttributes(attributes);
-  return attributes;
+  for (int32_t i = 0; i < fields->nbFields; ++i) ReadField(fields->fields[i], settings);
+  CheckAttributes(settings.attributes);
+  return settings;
 }
 
-StoredFields FieldsToStore(const Attributes& attributes) {
-  const Shape& axes = attributes.axes;
-  const Epsilons<double>& epsilons = attributes.epsilons;
+StoredFields FieldsToStore(const Settings& settings) {
+  const Shape& axes = settings.attributes.axes;
+  const Epsilons<double>& epsilons = settings.attributes.epsilons;
   return {{
       {"format_version", &kFormatVersion, PluginFieldType::kINT64, 1},
       {"axes", axes.data(), PluginFieldType::kINT64, static_cast<int32_t>(axes.size())},
       {"sum_epsilon", &epsilons.sum_epsilon, PluginFieldType::kFLOAT64, 1},
       {"min_norm", &epsilons.min_norm, PluginFieldType::kFLOAT64, 1},
       {"norm_epsilon", &epsilons.norm_epsilon, PluginFieldType::kFLOAT64, 1},
+      {"channels_last", &settings.channels_last, PluginFieldType::kINT64, 1},
   }};
 }
 

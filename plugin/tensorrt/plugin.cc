@@ -5,7 +5,7 @@
 
 #include "capi/l2norm_cuda.h"
 #include "cuda/launch.h"
-#include "tensorrt/fields.h"
+#include "tensorrt/formats.h"
 #include "tensorrt/log.h"
 
 namespace l2norm::trt {
@@ -31,8 +31,8 @@ class Plugin final : public IPluginV3,
                      public IPluginV3OneBuild,
                      public IPluginV3OneRuntime {
  public:
-  Plugin(const Operator& op, std::string layer, Attributes attributes)
-      : op_(op), layer_(std::move(layer)), attributes_(std::move(attributes)) {}
+  Plugin(const Operator& op, std::string layer, Settings settings)
+      : op_(op), layer_(std::move(layer)), settings_(std::move(settings)) {}
   Plugin(const Plugin&) = delete;
   Plugin& operator=(const Plugin&) = delete;
 
@@ -44,7 +44,7 @@ class Plugin final : public IPluginV3,
 
   IPluginV3* clone() noexcept override {
     return Guarded<IPluginV3*>(op_.name, layer_.c_str(), nullptr,
-                               [&] { return NewPlugin(op_, layer_, attributes_); });
+                               [&] { return NewPlugin(op_, layer_, settings_); });
   }
 
   const char* getPluginName() const noexcept override { return op_.name; }
@@ -81,8 +81,10 @@ class Plugin final : public IPluginV3,
                                  int32_t /*input_count*/,
                                  int32_t /*output_count*/) noexcept override {
     const PluginTensorDesc& tensor = tensors[position].desc;
-    return tensor.format == TensorFormat::kLINEAR && tensor.type == tensors[0].desc.type &&
-           KernelType(tensor.type) != 0;
+    const PluginTensorDesc& first = tensors[0].desc;
+    if (tensor.type != first.type || KernelType(tensor.type) == 0) return false;
+    if (position == 0) return Takes(settings_, tensor, tensor.format);
+    return tensor.format == (IsLikeScale(position) ? TensorFormat::kLINEAR : first.format);
   }
 
   // Checks the profile's largest shapes, so that bad ones are refused when the engine is built.
@@ -115,8 +117,7 @@ class Plugin final : public IPluginV3,
                   const void* const* inputs, void* const* outputs, void* workspace,
                   cudaStream_t stream) noexcept override {
     return Status([&] {
-      Operands operands =
-          DescribeInputs(tensors[0].type, [&](size_t i) { return tensors[i].dims; });
+      Operands operands = DescribeInputs(tensors[0], [&](size_t i) { return tensors[i].dims; });
       for (size_t i = 0; i < op_.inputs.size(); ++i) operands.*op_.inputs[i].data = inputs[i];
       for (size_t i = 0; i < op_.outputs.size(); ++i) operands.*op_.outputs[i].data = outputs[i];
       ThrowIf(cuda::Enqueue(operands, workspace, stream));
@@ -142,30 +143,40 @@ class Plugin final : public IPluginV3,
     if (count != op_.inputs.size()) ThrowIf("it has the wrong number of inputs");
   }
 
+  // `position` counts the inputs and then the outputs.
+  bool IsLikeScale(size_t position) const {
+    const size_t inputs = op_.inputs.size();
+    const size_t input = position < inputs ? position : op_.outputs[position - inputs].shaped_like;
+    return op_.inputs[input].data == &Operands::scale;
+  }
+
   template <class DimsOfInput>
-  Operands DescribeInputs(DataType type, const DimsOfInput& dims_of) const {
+  Operands DescribeInputs(const PluginTensorDesc& first, const DimsOfInput& dims_of) const {
     std::vector<Shape> shapes(op_.inputs.size());
     for (size_t i = 0; i < shapes.size(); ++i) shapes[i] = ShapeOf(dims_of(i));
     Operands operands{};
-    Describe(op_, attributes_, KernelType(type), shapes, operands);
+    Describe(op_, settings_.attributes, KernelType(first.type), shapes, operands);
+    if (IsChannelsLast(settings_, first)) {
+      operands.problem.outer *= std::exchange(operands.problem.inner, 1);
+    }
     return operands;
   }
 
   l2norm_problem DescribeLargest(const DynamicPluginTensorDesc* inputs) const {
-    return DescribeInputs(inputs[0].desc.type, [&](size_t i) { return inputs[i].max; }).problem;
+    return DescribeInputs(inputs[0].desc, [&](size_t i) { return inputs[i].max; }).problem;
   }
 
   const Operator& op_;
   const std::string layer_;
-  const Attributes attributes_;
-  const StoredFields fields_ = FieldsToStore(attributes_);
+  const Settings settings_;
+  const StoredFields fields_ = FieldsToStore(settings_);
   const PluginFieldCollection collection_{static_cast<int32_t>(fields_.size()), fields_.data()};
 };
 
 }  // namespace
 
-IPluginV3* NewPlugin(const Operator& op, std::string layer, Attributes attributes) {
-  return new Plugin(op, std::move(layer), std::move(attributes));
+IPluginV3* NewPlugin(const Operator& op, std::string layer, Settings settings) {
+  return new Plugin(op, std::move(layer), std::move(settings));
 }
 
 }  // namespace l2norm::trt

@@ -7,11 +7,12 @@
 #include <string>
 
 #include "core/operators.h"
+#include "tensorrt/fields.h"
 
 namespace l2norm::trt {
 
 // The caller owns the result.
-nvinfer1::IPluginV3* NewPlugin(const Operator& op, std::string layer, Attributes attributes);
+nvinfer1::IPluginV3* NewPlugin(const Operator& op, std::string layer, Settings settings);
 
 }  // namespace l2norm::trt
 

@@ -1,7 +1,6 @@
 // Takes the C++ plugin through the calls that TensorRT makes, with no TensorRT library.
 #include <NvInferRuntime.h>
 
-#include <algorithm>
 #include <memory>
 #include <string>
 #include <vector>
@@ -61,24 +60,36 @@ const PluginFieldCollection* host_create(int op, const PluginField* fields, int3
 }
 
 // The workspace's size, or -1 if the plugin refuses these inputs.
-int64_t host_configure(DataType type, const Dims* shapes, int32_t count) {
+int64_t host_configure(DataType type, const Dims* shapes, const TensorFormat* formats,
+                       int32_t count) {
   auto& build = As<IPluginV3OneBuild>(PluginCapabilityType::kBUILD);
   std::vector<DynamicPluginTensorDesc> inputs;
   descriptions.clear();
-  std::for_each(shapes, shapes + count, [&](const Dims& shape) {
-    descriptions.push_back({shape, type, TensorFormat::kLINEAR, 1});
-    inputs.push_back({descriptions.back(), shape, shape, shape});
-  });
+  for (int32_t i = 0; i < count; ++i) {
+    descriptions.push_back({shapes[i], type, formats[i], 1});
+    inputs.push_back({descriptions.back(), shapes[i], shapes[i], shapes[i]});
+  }
   const int32_t outputs = build.getNbOutputs();
   const std::vector<DataType> types(count, type);
   std::vector<DataType> output_types(outputs);
   if (build.getOutputDataTypes(output_types.data(), outputs, types.data(), count) != 0 ||
-      !build.supportsFormatCombination(0, inputs.data(), count, outputs) ||
       build.configurePlugin(inputs.data(), count, nullptr, outputs) != 0 ||
       Runtime().onShapeChange(descriptions.data(), count, nullptr, outputs) != 0) {
     return -1;
   }
   return static_cast<int64_t>(build.getWorkspaceSize(inputs.data(), count, nullptr, outputs));
+}
+
+// Whether the plugin takes these formats for its inputs and then its outputs.
+bool host_takes(const Dims* shape, const TensorFormat* formats, int32_t count) {
+  auto& build = As<IPluginV3OneBuild>(PluginCapabilityType::kBUILD);
+  const int32_t outputs = build.getNbOutputs();
+  std::vector<DynamicPluginTensorDesc> tensors(count);
+  for (int32_t i = 0; i < count; ++i) {
+    tensors[i].desc = {*shape, DataType::kHALF, formats[i], 1};
+    if (!build.supportsFormatCombination(i, tensors.data(), count - outputs, outputs)) return false;
+  }
+  return true;
 }
 
 int32_t host_enqueue(const void* const* inputs, void* const* outputs, void* workspace,

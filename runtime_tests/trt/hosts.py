@@ -20,9 +20,10 @@ from runtime_tests.cuda.building import BUILD, HEADERS, built
 
 NO_HEADERS = "TENSORRT_INCLUDE_DIR does not name TensorRT's headers"
 
-# The numbers of nvinfer1::PluginFieldType and nvinfer1::DataType.
+# The numbers of nvinfer1::PluginFieldType, DataType and TensorFormat.
 FIELD_TYPES = {"FLOAT16": 0, "FLOAT32": 1, "FLOAT64": 2, "INT8": 3, "INT32": 5, "INT64": 10}
 _DATA_TYPES = {"float32": 0, "float16": 1, "int32": 3, "bfloat16": 7}
+FORMATS = {"LINEAR": 0, "CHW2": 1, "HWC8": 2, "DHWC8": 6, "HWC": 8, "HWC16": 11, "DHWC": 12}
 
 
 class RefusedError(Exception):
@@ -66,10 +67,24 @@ class PythonHost:
         self.plugin = creator.create_plugin(clone.layer, stored, None).attach_to_context(None)
         return from_collection(self.plugin.get_fields_to_serialize())
 
-    def configure(self, type_name, shapes):
+    def takes(self, shape, formats):
+        """Whether it takes these formats for its inputs and then its outputs."""
+        tensors = [SimpleNamespace(desc=self._tensor("float16", shape, name)) for name in formats]
+        ask, inputs = self.plugin.supports_format_combination, len(self.plugin.input_names)
+        return all(ask(position, tensors, inputs) for position in range(len(formats)))
+
+    def _tensor(self, type_name, shape, format_name):
+        trt = tensorrt()
+        memory_format = getattr(trt.TensorFormat, format_name)
+        return SimpleNamespace(dims=shape, type=getattr(trt, type_name), format=memory_format)
+
+    def configure(self, type_name, shapes, formats=None):
         """The workspace's size."""
         dtype = getattr(tensorrt(), type_name)
-        self.tensors = [SimpleNamespace(dims=shape, type=dtype) for shape in shapes]
+        self.tensors = [
+            self._tensor(type_name, *pair)
+            for pair in zip(shapes, formats or ["LINEAR"] * len(shapes), strict=True)
+        ]
         inputs = [SimpleNamespace(desc=tensor, max=tensor.dims) for tensor in self.tensors]
         self._checked(self.plugin.get_output_data_types, [dtype] * len(shapes))
         self._checked(lambda: self.plugin.configure_plugin(inputs, []) or True)
@@ -113,6 +128,10 @@ class _Dims(ctypes.Structure):
     _fields_ = (("rank", ctypes.c_int32), ("sizes", ctypes.c_int64 * 8))
 
 
+def _formats(names):
+    return (ctypes.c_int32 * len(names))(*map(FORMATS.get, names))
+
+
 @functools.cache
 def _host_for_gpu():
     host, plugin = BUILD / "libhost.so", built() / "libl2norm_trt.so"
@@ -130,6 +149,7 @@ class CppHost:
         self.host.host_log.restype = ctypes.c_char_p
         self.host.host_create.restype = ctypes.POINTER(_Collection)
         self.host.host_configure.restype = ctypes.c_int64
+        self.host.host_takes.restype = ctypes.c_bool
         self.host.host_enqueue.argtypes = [ctypes.c_void_p] * 4
 
     def create(self, op, fields):
@@ -144,9 +164,14 @@ class CppHost:
         self._check(bool(stored))
         return [field.read() for field in stored.contents.fields[: stored.contents.count]]
 
-    def configure(self, type_name, shapes):
+    def takes(self, shape, formats):
+        dims = ctypes.byref(_Dims(len(shape), tuple(shape)))
+        return self.host.host_takes(dims, _formats(formats), len(formats))
+
+    def configure(self, type_name, shapes, formats=None):
+        formats = _formats(formats or ["LINEAR"] * len(shapes))
         dims = (_Dims * len(shapes))(*((len(shape), tuple(shape)) for shape in shapes))
-        size = self.host.host_configure(_DATA_TYPES[type_name], dims, len(shapes))
+        size = self.host.host_configure(_DATA_TYPES[type_name], dims, formats, len(shapes))
         self._check(size >= 0)
         return size
 

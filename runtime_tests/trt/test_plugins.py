@@ -1,24 +1,26 @@
 """The Python and C++ plugins take, store and refuse the same things. No engine is built."""
 
 import ctypes
+import itertools
 import random
 
 import numpy as np
 import pytest
 
 from l2norm import spec
-from runtime_tests.parity.backends.tensorrt import EMULATED
+from runtime_tests.parity.backends.tensorrt import EMULATED, TYPES, Enqueue
 from runtime_tests.parity.cases import Case
 from runtime_tests.parity.measure import DIRECTIONS, assert_promise_kept
 from runtime_tests.trt import hosts
 
-# Engines hold this layout, so it never changes.
+# Engines hold this layout. Format 1 lacked the last field.
 DEFAULTS = {
-    "format_version": ("INT64", [1]),
+    "format_version": ("INT64", [2]),
     "axes": ("INT64", [-1]),
     "sum_epsilon": ("FLOAT64", [0]),
     "min_norm": ("FLOAT64", [0]),
     "norm_epsilon": ("FLOAT64", [0]),
+    "channels_last": ("INT64", [0]),
 }
 
 
@@ -54,7 +56,7 @@ def test_fields_survive_cloning_and_serialising(plugin):
 @pytest.mark.parametrize(
     ("bad", "cause"),
     [
-        (field("format_version", "INT64", 2), "needs a newer l2norm"),
+        (field("format_version", "INT64", 3), "needs a newer l2norm"),
         (field("min_nrom", "FLOAT32", 1), "no field named 'min_nrom'"),
         (field("axes", "INT32"), "axes must be 1 to 8 integers"),
         (field("axes", "FLOAT32", 1), "axes must be 1 to 8 integers"),
@@ -87,6 +89,66 @@ def test_bad_inputs_are_logged_with_their_layer(plugin, op, axes, type_name, sha
         plugin.run(_configure, op, axes, type_name, shapes)
 
 
+def test_the_fields_of_a_format_1_engine_still_load(plugin):
+    stored = [
+        field("format_version", "INT64", 1),
+        field("axes", "INT64", 1),
+        *(field(name, "FLOAT64", 0.5) for name in spec.EPSILONS),
+    ]
+    expected = stored_with(axes=[1], **{name: [0.5] for name in spec.EPSILONS})
+    assert plugin.run(_create, stored) == expected
+
+
+def _formats_taken(host_type, emulated, axes, shape, channels_last):
+    host = host_type(emulated)
+    fields = [field("axes", "INT32", *axes), field("channels_last", "INT32", channels_last)]
+    host.create(spec.FORWARD, fields)
+    return {name for name in hosts.FORMATS if host.takes(shape, [name, name])}
+
+
+@pytest.mark.parametrize(
+    ("axes", "shape", "channels_last", "formats"),
+    [
+        ((1,), (2, 16, 3, 3), 0, "LINEAR HWC HWC8"),
+        ((-3,), (2, 19, 3, 3), 0, "LINEAR HWC"),
+        ((1,), (2, -1, 3, 3), 0, "LINEAR HWC"),
+        ((-4,), (2, 8, 3, 3, 3), 0, "LINEAR DHWC DHWC8"),
+        ((1,), (2, 16, 3, 3), 1, "HWC"),
+        ((1,), (2, 16, 3, 3, 3), 1, "DHWC"),
+        ((1,), (2, 16, 8), 1, "LINEAR"),
+        ((-3,), (2, 8, 8, 3, 3), 1, "LINEAR"),
+        ((1, 2), (2, 16, 3, 3), 1, "LINEAR"),
+    ],
+)
+def test_channels_last_is_offered_only_for_unpadded_channels(
+    plugin, axes, shape, channels_last, formats
+):
+    assert plugin.run(_formats_taken, axes, shape, channels_last) == set(formats.split())
+
+
+def _mixtures_taken(host_type, emulated):
+    host = host_type(emulated)
+    host.create(spec.SCALED_GRADIENT, [field("axes", "INT32", 1)])
+    mixtures = itertools.product(["LINEAR", "HWC"], repeat=5)
+    return [formats for formats in mixtures if host.takes((2, 8, 3, 3), formats)]
+
+
+def test_the_scale_is_linear_and_the_other_tensors_share_a_format(plugin):
+    expected = [("LINEAR",) * 5, ("HWC", "HWC", "LINEAR", "HWC", "LINEAR")]
+    assert plugin.run(_mixtures_taken) == expected
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("type_name", TYPES)
+def test_channels_last_keeps_the_contract(plugin, type_name, direction):
+    for x_format, case in {
+        "HWC": Case(type_name, (2, 19, 2, 3), (1,), "min_norm", "each"),
+        "HWC8": Case(type_name, (1, 16, 3, 2), (-3,), "all"),
+        "DHWC": Case(type_name, (1, 5, 2, 2, 3), (1,), "none", "one"),
+    }.items():
+        assert_promise_kept(Enqueue(plugin.host_type, True, x_format), [case], direction)
+
+
 def test_only_long_rows_ask_for_a_workspace(plugin):
     assert plugin.run(_configure, spec.FORWARD, (1,), "float32", [(10**6, 768)]) == 0
     for direction in DIRECTIONS:
@@ -112,9 +174,9 @@ def _expected(fields):
             return None
         if not 1 <= data.size <= (8 if name == "axes" else 1):
             return None
-        if name == "format_version" and data[0] != 1:
+        if name == "format_version" and data[0] not in (1, 2):
             return None
-    values = {name: data.tolist() for name, _, data in fields}
+    values = {name: data.tolist() for name, _, data in fields} | {"format_version": [2]}
     is_valid = all(0 <= values.get(name, [0])[0] < np.inf for name in spec.EPSILONS)
     return stored_with(**values) if is_valid else None
 

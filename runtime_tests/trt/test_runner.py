@@ -72,3 +72,10 @@ def test_inputs_that_do_not_fit_are_refused(runner):
         runner.run({})
     with pytest.raises(L2NormError, match="do not fit the engine"):
         runner.run({"X": np.ones((5, 3))})
+
+
+def test_an_example_for_timing_runs(runner):
+    runner.engine.is_shape_inference_io = lambda name: False
+    y = runner.run(runner.example({"X": [4, 3]}))["Y"]
+    assert y.shape == (4, 3)
+    assert y.any(axis=1).all()

@@ -106,8 +106,12 @@ def compare_model(
             sessions[name] = memory.Session(str(file.path), str(saved), threads, with_library)
         peaks = dict(zip(sessions, memory.peak_megabytes([*sessions.values()]), strict=True))
         if trt.why_unavailable() is None:
-            for name, file in (("TensorRT, unfused", plain), ("TensorRT, plugin", fused)):
-                runner = trt.runner_for(file.path, fitted := file.fit(feeds))
+            for name, file, plugin in (
+                ("TensorRT, unfused", plain, False),
+                ("TensorRT, standard layers", fused, False),
+                ("TensorRT, plugin", fused, True),
+            ):
+                runner = trt.runner_for(file.path, fitted := file.fit(feeds), plugin=plugin)
                 results = runner.run(fitted)
                 in_order = {output: results[output] for output in file.output_names}
                 outputs[name] = numeric_arrays(in_order_of(plain.output_names, in_order))

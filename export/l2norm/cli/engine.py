@@ -5,13 +5,16 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from l2norm.cli import options
 from l2norm.cli.destinations import destination
 from l2norm.cli.output import print_json, print_line, printable
+
+if TYPE_CHECKING:
+    from l2norm.trt.building import Attempt
 
 
 def _shapes(*flags: str, help: str) -> Any:
@@ -29,14 +32,18 @@ def engine(
     ] = "",
     max_shapes: Annotated[str, _shapes("--maxShapes", help="Default: the usual shapes.")] = "",
     plugin: Annotated[
-        bool, typer.Option(help="Without it, our nodes become TensorRT's own layers.")
-    ] = True,
+        bool | None,
+        typer.Option(
+            help="Use our plugin, or only TensorRT's own layers. Default: whichever is better.",
+            show_default=False,
+        ),
+    ] = None,
     embed_plugin: Annotated[
-        bool, typer.Option("--embed-plugin", help="Store the C++ plugin in the engine.")
+        bool, typer.Option("--embed-plugin", help="Use the C++ plugin, and store it in the engine.")
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Build a TensorRT engine with one plugin layer for each fused node.
+    """Build a TensorRT engine in which each fused node takes its best route.
 
     \b
     Examples:
@@ -50,18 +57,47 @@ def engine(
     profile = Profile(*map(parse_shapes, (min_shapes, opt_shapes, max_shapes)))
     with destination(output, model) as staged, _progress_bars() as on_progress:
         built = build(model, profile, plugin, embed_plugin, on_progress=on_progress)
-        staged.write_bytes(built.engine)
+        staged.write_bytes(built.engine.data)
 
-    counts = {"sites": built.sites, "plugin_layers": built.plugin_layers}
+    size, plugin_layers = len(built.engine.data), built.engine.plugin_layers
+    nodes, needs_plugin = sum(built.attempts[0].routes.values()), plugin_layers and not embed_plugin
     if as_json:
-        print_json({"tensorrt": installed(), "bytes": len(built.engine), **counts})
+        print_json(
+            {
+                "tensorrt": installed(),
+                "bytes": size,
+                "sites": nodes,
+                "plugin_layers": plugin_layers,
+                "needs_plugin": bool(needs_plugin),
+                "reason": built.reason,
+                "engines": [attempt._asdict() for attempt in built.attempts],
+            }
+        )
         return
-    print_line(f"Wrote {output} ({len(built.engine):,} bytes) with {installed()}.")
-    print_line(f"Sites: {built.sites}. Plugin layers: {built.plugin_layers}.")
-    if not built.sites:
+    print_line(f"Wrote {output} ({size:,} bytes) with {installed()}.")
+    if not nodes:
         print_line("The file has no fused node. `l2norm fuse` makes them.")
-    elif built.plugin_layers and not embed_plugin:
-        print_line("To load it, first call l2norm.trt.register(), or load libl2norm_trt.")
+        return
+    for number, attempt in enumerate(built.attempts):
+        print_line(f"  {'Tried' if number else 'Chose'} {_describe(attempt)}")
+    if built.reason:
+        print_line(built.reason)
+    if needs_plugin:
+        print_line("It needs our plugin: first call l2norm.trt.register(), or load libl2norm_trt.")
+    elif embed_plugin:
+        print_line("It carries our plugin as code, so its runtime must allow host code.")
+    else:
+        print_line("It needs nothing of ours to load.")
+
+
+def _describe(attempt: "Attempt") -> str:
+    def counted(count: int, noun: str) -> str:
+        return f"{count} {noun}{'s' * (count != 1)}"
+
+    routes = (f"{route} for {counted(count, 'node')}" for route, count in attempt.routes.items())
+    figures = [counted(attempt.kernels, "kernel")] if attempt.kernels else []
+    figures += [f"{attempt.seconds * 1e3:.3f} ms"] if attempt.seconds else []
+    return " and ".join(routes) + (f": {', '.join(figures)}" if figures else "")
 
 
 @contextmanager

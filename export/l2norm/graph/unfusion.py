@@ -1,5 +1,7 @@
 """Turns our nodes back into standard ops, for runtimes that ignore local functions."""
 
+from collections.abc import Callable
+
 import onnx
 import onnx_ir as ir
 
@@ -7,7 +9,15 @@ from l2norm import spec
 from l2norm.graph.checks import check_model
 from l2norm.graph.fallback import Expansion
 from l2norm.graph.functions import complete_attributes, remove_functions
-from l2norm.graph.nodes import Names, all_graphs, has_references, node_dtype, node_name, our_nodes
+from l2norm.graph.nodes import (
+    Names,
+    all_graphs,
+    has_references,
+    node_dtype,
+    node_name,
+    opset_imports,
+    our_nodes,
+)
 from l2norm.graph.opset import FUNCTION_OPSET, MIN_OPSET, raise_opset, standard_opset
 from l2norm.graph.protos import from_proto, to_proto
 from l2norm.graph.report import Report, Site
@@ -20,8 +30,13 @@ def unfuse(model: onnx.ModelProto) -> onnx.ModelProto:
     return to_proto(working)
 
 
-def unfuse_model(model: ir.Model) -> Report:
-    """Unfuse in place. The report's sites are the nodes that were replaced."""
+def unfuse_model(
+    model: ir.Model, form_of: Callable[[ir.Node], type[Expansion] | None] = lambda _: Expansion
+) -> Report:
+    """Unfuse in place. The report's sites are the nodes that were replaced.
+
+    `form_of` says how to write each node. One for which it gives None stays, without its function.
+    """
     check_model(model)
     report = Report()
     opset = standard_opset(model)
@@ -30,12 +45,13 @@ def unfuse_model(model: ir.Model) -> Report:
         report.note_opset(opset, standard_opset(model))
     names = Names(model)
     replacements: dict[ir.Value, ir.Value] = {}
-    for node in our_nodes(model):
+    forms = {node: form for node in our_nodes(model) if (form := form_of(node))}
+    for node, form in forms.items():
         if not has_references(node):
             report.sites.append(Site.of(node))
         complete_attributes(node)
         inputs = [value for value in node.inputs if value is not None]
-        expansion = Expansion([node], node.attributes, standard_opset(model))
+        expansion = form([node], node.attributes, standard_opset(model))
         results = expansion.build(inputs, for_any_type=False)
         for new in expansion.nodes:
             new.metadata_props.update(node.metadata_props)
@@ -52,6 +68,9 @@ def unfuse_model(model: ir.Model) -> Report:
     for graph in all_graphs(model):
         for position, output in enumerate(graph.outputs):
             graph.outputs[position] = replacements.get(output, output)
-        graph.remove([node for node in graph if node.domain == spec.DOMAIN], safe=True)
+        graph.remove([node for node in graph if node in forms], safe=True)
     remove_functions(model)
+    if len(forms) < len(nodes):
+        for imports in opset_imports(model):
+            imports[spec.DOMAIN] = spec.VERSION
     return report

@@ -1,9 +1,9 @@
-"""Build and run TensorRT engines that hold the operators as plugin layers.
+"""Build and run TensorRT engines, in which our nodes are plugin layers or standard layers.
 
 Importing this loads neither TensorRT nor CUDA.
 """
 
-from l2norm.trt.building import build_engine
+from l2norm.trt.building import build_engine, runner_for, with_standard_layers
 from l2norm.trt.installation import (
     LIBRARY_REMEDY,
     has_library,
@@ -12,7 +12,7 @@ from l2norm.trt.installation import (
     why_unavailable,
 )
 from l2norm.trt.registration import register
-from l2norm.trt.running import Runner, load_engine, runner_for
+from l2norm.trt.running import Runner, load_engine
 
 __all__ = [
     "LIBRARY_REMEDY",
@@ -25,4 +25,5 @@ __all__ = [
     "register",
     "runner_for",
     "why_unavailable",
+    "with_standard_layers",
 ]

@@ -1,27 +1,37 @@
-"""From an ONNX file to a serialised engine."""
+"""From an ONNX file to a serialised engine. ONNX is imported only when a function is called."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.native import cuda
-from l2norm.trt.installation import LIBRARY_REMEDY, library_fits, library_path, tensorrt
-from l2norm.trt.log import checking, logger
-from l2norm.trt.profiles import Example, Profile, Shapes, add_profile
+from l2norm.trt.installation import LIBRARY_REMEDY, is_rtx, library_fits, library_path, tensorrt
+from l2norm.trt.log import each_warning_once
+from l2norm.trt.network import Engine, OnProgress, compile_model, progress_monitor
+from l2norm.trt.profiles import Example, Profile, Shapes
 from l2norm.trt.registration import register
+from l2norm.trt.running import Feeds, Runner, load_engine
 
-# Gets a phase's name, its steps done and its steps in all. Returns whether to go on.
-OnProgress = Callable[[str, int, int], bool]
+if TYPE_CHECKING:
+    import onnx
+
+
+class Attempt(NamedTuple):
+    """One of the engines that were built."""
+
+    routes: dict[str, int]  # how many nodes took each
+    kernels: int | None
+    seconds: float | None
 
 
 class Built(NamedTuple):
-    engine: bytes
-    sites: int
-    plugin_layers: int
-    layers: int  # of the network, before TensorRT fuses any
+    engine: Engine
+    reason: str
+    attempts: list[Attempt]  # the chosen one first
 
 
 def build_engine(
@@ -30,106 +40,110 @@ def build_engine(
     min_shapes: Shapes | None = None,
     opt_shapes: Shapes | None = None,
     max_shapes: Shapes | None = None,
-    plugin: bool = True,
+    plugin: bool | None = None,
     embed_plugin: bool = False,
     configure: Callable[[Any], object] | None = None,
 ) -> bytes:
-    """A strongly typed engine in which each of our nodes is one plugin layer.
+    """A strongly typed engine, in which our nodes are plugin layers where that is better.
 
-    Dynamic inputs need `opt_shapes`, to which `min_shapes` and `max_shapes` default. Without
-    `plugin`, they become TensorRT's own layers, and the engine needs nothing of ours. With
-    `embed_plugin`, the engine carries the C++ plugin. `configure` gets the `IBuilderConfig`.
+    Dynamic inputs need `opt_shapes`, to which `min_shapes` and `max_shapes` default. `plugin=True`
+    makes every node that has a plugin use it. With `plugin=False` none does, and the engine needs
+    nothing of ours. `embed_plugin` implies `plugin=True`, and puts the C++ plugin in the engine.
+    `configure` gets the `IBuilderConfig` of each engine that is tried.
     """
     profile = Profile(min_shapes or {}, opt_shapes or {}, max_shapes or {})
-    return build(path, profile, plugin, embed_plugin, configure).engine
+    return build(path, profile, plugin, embed_plugin, configure).engine.data
+
+
+def runner_for(path: str | os.PathLike[str], feeds: Feeds, *, plugin: bool | None = True) -> Runner:
+    """Build the file for inputs shaped as `feeds`. TF32 is off, so that results compare."""
+    built = build(
+        path,
+        Example(feeds),
+        plugin,
+        configure=lambda config: config.clear_flag(tensorrt().BuilderFlag.TF32),
+    )
+    return Runner(load_engine(built.engine.data))
+
+
+def with_standard_layers(model: "onnx.ModelProto") -> "onnx.ModelProto":
+    """A copy in which our nodes are written as for an engine without the plugin, for `trtexec`."""
+    from l2norm import graph
+    from l2norm.trt.standard_layers import StandardLayers
+
+    working = graph.from_proto(model)
+    graph.unfuse_model(working, lambda _: StandardLayers)
+    return graph.to_proto(working)
 
 
 def build(
     path: str | os.PathLike[str],
     profile: Profile | Example,
-    plugin: bool = True,
+    plugin: bool | None = None,
     embed_plugin: bool = False,
     configure: Callable[[Any], object] | None = None,
     on_progress: OnProgress | None = None,
 ) -> Built:
-    """As `build_engine`, with progress and the counts."""
-    trt = tensorrt()
-    if not hasattr(trt, "Builder"):
-        raise L2NormError(f"{trt.__name__} cannot build engines: install tensorrt")
-    if trt.__name__ != "tensorrt_rtx" and not cuda.devices():
-        raise L2NormError(f"TensorRT builds on the GPU that will run the engine, and {cuda.NO_GPU}")
-    if embed_plugin and not (plugin and library_fits()):
-        raise L2NormError(f"embedding needs the C++ plugin for this TensorRT. {LIBRARY_REMEDY}")
-    model, sites = _read(path, plugin)
-    if plugin and sites:
-        register()
+    """As `build_engine`, with progress and an account of the choice."""
+    from l2norm import graph
+    from l2norm.trt.choice import Plan, Search
+    from l2norm.trt.routes import Routes
 
-    failure = f"TensorRT cannot build {os.fspath(path)!r}"
-    with checking(failure) as checked:
-        builder = trt.Builder(logger())
-        network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-        parser = trt.OnnxParser(network, logger())  # It owns the weights until the build is over.
-        if not parser.parse(model, str(Path(path).absolute())):
-            raise L2NormError(f"{failure}: {_first_error(parser)}")
-        config = builder.create_builder_config()
-        add_profile(profile, builder, network, config)
+    _check_request(plugin, embed_plugin)
+    path, plugin = Path(path), embed_plugin or plugin
+    # Loading refuses what is no model, and weights outside the model's folder.
+    operators = {node.op_type for node in graph.our_nodes(graph.load_model(path))}
+    obstacle = None
+    if operators.intersection(spec.CUDA_OPERATORS) and plugin is not False:
+        try:
+            register()
+        except L2NormError as error:
+            if plugin:
+                raise
+            obstacle = str(error)
+    if embed_plugin and not library_fits():
+        raise L2NormError(f"embedding needs the C++ plugin for this TensorRT. {LIBRARY_REMEDY}")
+    routes = Routes(path, False if obstacle else plugin)
+    timing_cache = None
+
+    def configure_all(config: Any) -> None:
+        nonlocal timing_cache
+        if not is_rtx():  # Later builds then time only the layers that differ.
+            timing_cache = timing_cache or config.create_timing_cache(b"")
+            config.set_timing_cache(timing_cache, False)
         if embed_plugin:
             config.plugins_to_serialize = [library_path()]
         if on_progress:
-            config.progress_monitor = _monitor(on_progress)
+            config.progress_monitor = progress_monitor(on_progress)
         if configure:
             configure(config)
-        engine = builder.build_serialized_network(network, config)
-        return Built(bytes(checked(engine)), sites, sum(map(_is_ours, network)), len(network))
+
+    def build_plan(plan: Plan) -> Engine:
+        if on_progress and not on_progress("Reading the model", 0, 0):
+            raise L2NormError("the build was stopped")
+        return compile_model(routes.model(plan), path, profile, configure_all)
+
+    search = Search(routes.options, build_plan)
+    with each_warning_once():
+        chosen, engine = search.run()
+    attempts = [
+        Attempt(dict(Counter(route.value for route in routes.of_nodes(plan))), *figures)
+        for plan, figures in sorted(search.trials.items(), key=lambda item: item[0] != chosen)
+    ]
+    reason = search.reason(chosen)
+    if plugin is not False and (without := sorted(operators.difference(spec.CUDA_OPERATORS))):
+        reason += f" {' and '.join(without)} has no plugin."
+    if obstacle:
+        reason += f" The plugin was not tried: {obstacle}"
+    elif plugin is not None:
+        reason = f"The plugin was {'asked for' if plugin else 'ruled out'}. {reason.strip()}"
+    return Built(engine, reason.strip(), attempts)
 
 
-def _read(path: str | os.PathLike[str], plugin: bool) -> tuple[bytes, int]:
-    """The model without its external weights, and the number of our nodes."""
-    import onnx_ir as ir
-
-    from l2norm import graph
-
-    graph.load_model(path)  # Refuses what is no model, and weights outside the model's folder.
-    model = ir.load(path, format="protobuf")
-    nodes = graph.our_nodes(model)
-    for node in nodes:
-        # The parser prefers the plugin to the function exactly when a node has this attribute.
-        node.attributes.pop("plugin_namespace", None)
-        if plugin:
-            node.attributes.add(ir.AttrString("plugin_namespace", spec.DOMAIN))
-    return ir.to_proto(model).SerializeToString(), len(nodes)
-
-
-def _first_error(parser: Any) -> str:
-    """The parser's log buries the cause under a dump of the node."""
-    if not parser.num_errors:
-        return "its parser gave no cause"
-    error = parser.get_error(0)
-    node = f"{error.node_operator()} node {error.node_name()!r}: " if error.node() >= 0 else ""
-    return f"{node}{error.code().name} ({error.desc()})"
-
-
-def _is_ours(layer: Any) -> bool:
-    trt = tensorrt()
-    if layer.type != trt.LayerType.PLUGIN_V3:
-        return False
-    layer.__class__ = trt.IPluginV3Layer
-    core = layer.plugin.get_capability_interface(trt.PluginCapabilityType.CORE)
-    return core.plugin_namespace == spec.DOMAIN
-
-
-def _monitor(on_progress: OnProgress) -> Any:
-    steps: dict[str, int] = {}
-
-    class Monitor(tensorrt().IProgressMonitor):  # type: ignore[misc]
-        def phase_start(self, phase: str, parent: str | None, count: int) -> None:
-            steps[phase] = count
-            on_progress(phase, 0, count)
-
-        def step_complete(self, phase: str, step: int) -> bool:
-            return on_progress(phase, step + 1, steps[phase])
-
-        def phase_finish(self, phase: str) -> None:
-            on_progress(phase, steps[phase], steps[phase])
-
-    return Monitor()
+def _check_request(plugin: bool | None, embed_plugin: bool) -> None:
+    if not hasattr(tensorrt(), "Builder"):
+        raise L2NormError(f"{tensorrt().__name__} cannot build engines: install tensorrt")
+    if not is_rtx() and not cuda.devices():
+        raise L2NormError(f"TensorRT builds on the GPU that will run the engine, and {cuda.NO_GPU}")
+    if embed_plugin and plugin is False:
+        raise L2NormError("the plugin cannot be both embedded and left out")

@@ -35,6 +35,11 @@ def tensorrt() -> Any:
     return module
 
 
+def is_rtx() -> bool:
+    """Whether it is TensorRT-RTX, which times nothing while it builds, and so needs no GPU."""
+    return bool(tensorrt().__name__ == "tensorrt_rtx")
+
+
 def installed() -> str | None:
     """The module's name and version, such as "tensorrt_rtx 1.7.1.116"."""
     name = _module_name()
@@ -52,9 +57,9 @@ def library_path() -> str:
 
 
 def library_fits() -> bool:
-    """Whether the C++ plugin is there, and was built for this major version of TensorRT."""
-    major = int(tensorrt().__version__.partition(".")[0])
-    return has_library() and ctypes.CDLL(library_path()).l2norm_trt_major_version() == major
+    """Whether the C++ plugin is there, and was built for this version of TensorRT."""
+    major, minor = map(int, tensorrt().__version__.split(".")[:2])
+    return has_library() and bool(ctypes.CDLL(library_path()).l2norm_trt_fits(major, minor))
 
 
 def why_unavailable() -> str | None:

@@ -92,12 +92,15 @@ class Example(NamedTuple):
         ]
 
 
-def add_profile(profile: Profile | Example, builder: Any, network: Any, config: Any) -> None:
+def add_profile(profile: Profile | Example, builder: Any, network: Any, config: Any) -> Shapes:
+    """Returns the usual shape of every input."""
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
-    added = builder.create_optimization_profile()
+    added, usual = builder.create_optimization_profile(), {}
     for tensor, bounds in zip(inputs, profile.bounds(inputs), strict=True):
+        usual[tensor.name] = bounds[1]
         if tensor.is_shape_tensor:
             added.set_shape_input(tensor.name, *bounds)
         elif -1 in tensor.shape:
             added.set_shape(tensor.name, *bounds)
     config.add_optimization_profile(added)
+    return usual

@@ -1,13 +1,22 @@
-"""Putting the plugin into TensorRT's registry."""
+"""Putting plugins into TensorRT's registry."""
 
+import functools
 import threading
 
 from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.native import cuda
 from l2norm.trt.installation import library_fits, library_path, tensorrt
+from l2norm.trt.log import logger
 
 _lock = threading.Lock()
+
+
+@functools.cache
+def register_standard_plugins() -> None:
+    """RoiAlign, DeformConv and others need them. trtexec does this, but the parser does not."""
+    if hasattr(tensorrt(), "init_libnvinfer_plugins"):  # The lean runtime has none.
+        tensorrt().init_libnvinfer_plugins(logger(), "")
 
 
 def register() -> None:
@@ -27,4 +36,4 @@ def register() -> None:
         from l2norm.trt.plugin import CREATORS
 
         for creator in CREATORS:
-            registry.register_creator(creator, spec.DOMAIN)
+            registry.register_creator(creator, creator.plugin_namespace)

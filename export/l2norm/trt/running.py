@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,9 @@ import numpy as np
 from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.native import cuda
-from l2norm.trt.building import build
 from l2norm.trt.installation import tensorrt
 from l2norm.trt.log import checking, logger
-from l2norm.trt.profiles import Example
-from l2norm.trt.registration import register
+from l2norm.trt.registration import register, register_standard_plugins
 
 Feeds = Mapping[str, np.ndarray]
 
@@ -40,6 +38,7 @@ def load_engine(engine: bytes | str | os.PathLike[str], *, allow_host_code: bool
                 f"the engine has {spec.DOMAIN} plugin layers, so libl2norm_trt or the Python "
                 f"plugin must be loaded first, but {error}"
             ) from error
+    register_standard_plugins()
     if not cuda.devices():  # A runtime made without one crashes the process when it is freed.
         raise L2NormError(f"cannot load the engine: {cuda.NO_GPU}")
     with checking("TensorRT cannot load the engine") as checked:
@@ -62,6 +61,18 @@ class Runner:
         with checking("TensorRT cannot run the engine") as checked:
             self.context = checked(engine.create_execution_context())
         self.storage: dict[str, Any] = {}
+
+    def example(self, usual: Mapping[str, Sequence[int]]) -> Feeds:
+        """Inputs to time it on, from each one's shape, or its values if it holds a shape."""
+        generator, feeds = np.random.default_rng(0), {}
+        for name in self.inputs:
+            if self.engine.is_shape_inference_io(name):
+                feeds[name] = np.reshape(usual[name], tuple(self.engine.get_tensor_shape(name)))
+            elif self._dtype(name).kind in "biu":  # A mask of ones hides nothing.
+                feeds[name] = np.ones(usual[name], self._dtype(name))
+            else:
+                feeds[name] = generator.random(tuple(usual[name]), np.float32)
+        return feeds
 
     def run(self, feeds: Feeds) -> dict[str, np.ndarray]:
         """The outputs by name."""
@@ -107,14 +118,3 @@ class Runner:
     def _dtype(self, name: str) -> np.dtype:
         trt, dtype = tensorrt(), self.engine.get_tensor_dtype(name)
         return np.dtype(ml_dtypes.bfloat16 if dtype == trt.bfloat16 else trt.nptype(dtype))
-
-
-def runner_for(path: str | os.PathLike[str], feeds: Feeds, *, plugin: bool = True) -> Runner:
-    """Build the file for inputs shaped as `feeds`. TF32 is off, so that results compare."""
-    built = build(
-        path,
-        Example(feeds),
-        plugin,
-        configure=lambda config: config.clear_flag(tensorrt().BuilderFlag.TF32),
-    )
-    return Runner(load_engine(built.engine))

@@ -35,8 +35,8 @@ stock: Backend = partial(_onnx_runtime, onnxruntime.InferenceSession, _CPU)
 cpu_kernel: Backend = partial(_onnx_runtime, ort.session, _CPU)
 
 
-def _tensorrt(path: Path, example: Feeds) -> Run:
-    runner = trt.runner_for(path, example)
+def _tensorrt(plugin: bool, path: Path, example: Feeds) -> Run:
+    runner = trt.runner_for(path, example, plugin=plugin)
     names = [str(output.name) for output in load_model(path).graph.outputs]
     return lambda feeds: list(map(runner.run(feeds).get, names))
 
@@ -47,7 +47,8 @@ def at_hand() -> tuple[dict[str, Backend], dict[str, str]]:
         "ONNX Runtime, CPU kernel": (cpu_kernel, None),
         STOCK: (stock, None),
         "ONNX Runtime, CUDA kernel": (partial(_onnx_runtime, ort.session, _CUDA), _why_no_cuda()),
-        "TensorRT": (_tensorrt, trt.why_unavailable()),
+        "TensorRT": (partial(_tensorrt, True), trt.why_unavailable()),
+        "TensorRT, standard layers": (partial(_tensorrt, False), trt.why_unavailable()),
     }
     return (
         {name: backend for name, (backend, obstacle) in candidates.items() if not obstacle},

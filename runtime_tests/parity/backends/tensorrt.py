@@ -26,28 +26,37 @@ def as_result(outputs):
     return outputs["Y"] if "Y" in outputs else (outputs["dX"], outputs.get("dS"))
 
 
-def _enqueue(host_type, emulated, case, dy, x, scale):
+def _enqueue(host_type, emulated, x_format, case, dy, x, scale):
     host, memory = host_type(emulated), calls.HostMemory() if emulated else calls.GpuMemory()
     op, inputs = operands_of(dy, x, scale)
     host.create(op, hosts.fields_of(case.attributes))
-    workspace = memory.workspace(host.configure(case.type, [a.shape for a in inputs.values()]))
-    shapes = spec.OPERATORS[op].output_shapes([a.shape for a in inputs.values()], case.attributes)
-    likes = {
-        n: np.empty(s, x.dtype) for n, s in zip(spec.OPERATORS[op].outputs, shapes, strict=True)
-    }
-    sources = [memory.put(array) for array in inputs.values()]
+    shapes = [array.shape for array in inputs.values()]
+    formats = ["LINEAR" if name == "S" else x_format for name in inputs]
+    workspace = memory.workspace(host.configure(case.type, shapes, formats))
+
+    def move(name, array, *axes):
+        """Between the order of the shape and the order in memory."""
+        is_linear = x_format == "LINEAR" or name in ("S", "dS")
+        return array if is_linear else np.ascontiguousarray(np.moveaxis(array, *axes))
+
+    row = spec.OPERATORS[op]
+    outputs = zip(row.outputs, row.output_shapes(shapes, case.attributes), strict=True)
+    likes = {name: move(name, np.empty(shape, x.dtype), 1, -1) for name, shape in outputs}
+    sources = [memory.put(move(name, array, 1, -1)) for name, array in inputs.items()]
     targets = {name: memory.put(poisoned_like(like)) for name, like in likes.items()}
     addresses = memory.addresses(*sources), memory.addresses(*targets.values())
     host.enqueue(*addresses, *memory.addresses(workspace), memory.stream)
-    return as_result({name: memory.get(targets[name], like) for name, like in likes.items()})
+    return as_result(
+        {name: move(name, memory.get(targets[name], like), -1, 1) for name, like in likes.items()}
+    )
 
 
 class Enqueue(Cuda):
     types = TYPES
     case_count = 6
 
-    def __init__(self, host_type, emulated):
-        self.host_type, self.emulated = host_type, emulated
+    def __init__(self, host_type, emulated, x_format="LINEAR"):
+        self.host_type, self.emulated, self.x_format = host_type, emulated, x_format
         language = "C++" if host_type is hosts.CppHost else "Python"
         self.name = f"TensorRT {language} plugin, {'emulated' if emulated else 'called directly'}"
         self.markers = () if emulated else ("gpu",)
@@ -71,16 +80,16 @@ class Enqueue(Cuda):
         return emulation.run(function, *arguments) if self.emulated else function(*arguments)
 
     def call(self, *operands):
-        return self.run(_enqueue, *operands)
+        return self.run(_enqueue, self.x_format, *operands)
 
 
 class Engine(Cuda):
-    name = "TensorRT engine"
     types = TYPES
     case_count = 3
 
-    def __init__(self):
-        self.runners = {}
+    def __init__(self, plugin):
+        self.name = f"TensorRT engine, {'plugin' if plugin else 'standard layers'}"
+        self.is_kernel, self.runners = plugin, {}
 
     def unavailable(self):
         return trt.why_unavailable()
@@ -95,9 +104,13 @@ class Engine(Cuda):
             model = operator_model(op, case.type, case.shape, case.attributes, case.scale_shape)
             with tempfile.TemporaryDirectory() as folder:
                 onnx.save(model, path := Path(folder, "site.onnx"))
-                self.runners = {(case, op): trt.runner_for(path, inputs)}
+                self.runners = {(case, op): trt.runner_for(path, inputs, plugin=self.is_kernel)}
         return as_result(self.runners[case, op].run(inputs))
 
 
 EMULATED = [Enqueue(host_type, True) for host_type in (hosts.PythonHost, hosts.CppHost)]
-BACKENDS = [*EMULATED, *(Enqueue(each.host_type, False) for each in EMULATED), Engine()]
+BACKENDS = [
+    *EMULATED,
+    *(Enqueue(each.host_type, False) for each in EMULATED),
+    *map(Engine, (True, False)),
+]
