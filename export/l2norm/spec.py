@@ -20,6 +20,7 @@ SCALED_GRADIENT = "ScaledL2NormalizationGrad"
 COSINE = "CosineSimilarity"
 
 EPSILONS = ("sum_epsilon", "min_norm", "norm_epsilon")
+CLAMPS = ("min_norm", "min_product")
 # The metadata in which an export lists the tiny epsilons that it kept from the PyTorch program.
 KEPT_EPSILONS = "ai.l2norm.kept_epsilons"
 
@@ -62,6 +63,11 @@ class CosineAttributes(Attributes):
             raise L2NormError(
                 f"min_product must be finite and not negative, got {self.min_product}"
             )
+
+
+def named_epsilons(attributes: Attributes) -> dict[str, float]:
+    """Those of `EPSILONS`, then a cosine's min_product."""
+    return {n: getattr(attributes, n) for n in (*EPSILONS, *CLAMPS) if hasattr(attributes, n)}
 
 
 def broadcast_shape(

@@ -54,13 +54,41 @@ def test_a_lost_epsilon_is_excused_only_with_its_record(path):
     assert_node_differs(verify(path, stock))
 
 
-@pytest.mark.parametrize(
-    "function",
-    [lambda x: cosine_similarity(x, x.flip(0)), lambda x: x / (x.abs().sum(-1, True) + 1e-9)],
-    ids=["cosine_similarity", "epsilon_outside_our_nodes"],
-)
-def test_other_places_where_the_stock_export_is_wrong_on_tiny_inputs(function, path, dynamo):
-    assert not failures(verify(path, export_both(Function(function), randn(2, 8), path, dynamo)))
+def test_an_epsilon_outside_our_nodes_that_the_stock_export_loses(path, dynamo):
+    model = Function(lambda x: x / (x.abs().sum(-1, True) + 1e-9))
+    assert not failures(verify(path, export_both(model, randn(2, 8), path, dynamo)))
+
+
+def _cosines(x, table):
+    return (
+        cosine_similarity(x, x.flip(0), eps=1e-6).argmax(),
+        cosine_similarity(x[:1], x.exp()).topk(2).indices,
+        cosine_similarity(x.sin()[:, None], x.sin()[None], -1).float().acos(),
+        cosine_similarity(x.cos()[:, None], table[None], -1).topk(2).indices,
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_cosines_agree_until_the_matcher_errs(dtype, path, dynamo, monkeypatch):
+    model, x = Function(_cosines, (7, 8)).to(dtype), randn(5, 8).to(dtype)
+    stock = export_both(model, x, path, dynamo)
+    assert_proven(result := verify(path, stock))
+    assert dynamo or "clamps the product" in " ".join(result.notes)
+    plant(monkeypatch, min_norm=1e-4)
+    l2norm.export(model, (x,), path, dynamo=dynamo)
+    assert len([c for c in failures(verify(path, stock)) if c.case.startswith("node ")]) >= 4
+
+
+def test_a_clamp_that_the_program_has_on_the_product_must_stay_there(path, monkeypatch):
+    def quotient(x):
+        z = x.flip(0)
+        return (x * z).sum(-1, True) / (norm(x) * norm(z)).clamp_min(1e-8)
+
+    stock = export_both(Function(quotient), randn(2, 8), path, dynamo=False)
+    assert_proven(verify(path, stock))
+    plant(monkeypatch, min_norm=1e-8, min_product=0.0)
+    l2norm.export(Function(quotient), (randn(2, 8),), path, dynamo=False)
+    assert_node_differs(verify(path, stock))
 
 
 @pytest.mark.parametrize("name", sorted({*SPELLINGS, *TRAPS} - {"in_a_branch"}))
@@ -69,4 +97,4 @@ def test_each_spelling_agrees(name, path):
     model, shape, *_ = {**SPELLINGS, **TRAPS}[name]
     result = verify(path, export_both(model, randn(*shape), path, dynamo=False))
     assert not failures(result)
-    assert name == "cosine_similarity" or "match no part" not in " ".join(result.notes)
+    assert "match no part" not in " ".join(result.notes)

@@ -10,6 +10,7 @@ from l2norm import spec
 from l2norm.graph import fuse_model
 from l2norm.spec import CosineAttributes
 from runtime_tests.graph.support import assert_same, fuse_checked, make_feeds, op_types, parse, run
+from runtime_tests.verify.pairs import assert_proven, verified
 
 ROWS = "float[b, 3, 4] x, float[b, 3, 4] z"
 NORMS = "n = ReduceL2<axes=[-1]>(x) m = ReduceL2<axes=[-1]>(z)"
@@ -89,6 +90,8 @@ def fused_ops(body, x=ROWS, batch=5):
     model = parse(body, x, "float[] y")
     model.graph.output[0].CopyFrom(onnx.shape_inference.infer_shapes(model).graph.output[0])
     fused, report = fuse_checked(model, make_feeds(model, batch))
+    if report.sites or report.notes:
+        assert_proven(verified(fused, model, make_feeds(model, batch)))
     return op_types(fused.graph), report, fused
 
 

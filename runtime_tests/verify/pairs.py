@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from l2norm.graph import rewrite
+from l2norm.graph.match.cosines import Cosine
 from l2norm.verify import verify
 
 
@@ -40,13 +41,19 @@ def plant(monkeypatch, factor=1, **attributes):
     """From now on, each match is written with these attributes and this factor on its scale."""
     start = rewrite.Rewriter.__init__
 
+    def wrong(found):
+        known = {name: v for name, v in attributes.items() if hasattr(found.attributes, name)}
+        return replace(found, attributes=replace(found.attributes, **known))
+
     def faulty(self, model, survey, *arguments, **options):
         for node, match in survey.matches.items():
-            survey.matches[node] = replace(
-                match,
-                attributes=replace(match.attributes, **attributes),
-                coefficient=match.coefficient * factor,
-            )
+            survey.matches[node] = wrong(replace(match, coefficient=match.coefficient * factor))
+        for node, plan in survey.dots.items():
+            if isinstance(plan, Cosine):
+                survey.dots[node] = wrong(plan)
+            else:
+                pending = tuple(match and wrong(match) for match in plan.pending)
+                survey.dots[node] = replace(plan, pending=pending)
         start(self, model, survey, *arguments, **options)
 
     monkeypatch.setattr(rewrite.Rewriter, "__init__", faulty)

@@ -11,7 +11,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from l2norm import spec
 from l2norm.graph import Report, our_nodes, read_attributes
-from l2norm.graph.nodes import CASTS, RESHAPES, Names, all_nodes, set_inputs
+from l2norm.graph.nodes import CASTS, RESHAPES, Names, all_nodes, made_by, set_inputs
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _SMALLEST_HALF = float(np.finfo(np.float16).smallest_subnormal)
@@ -56,17 +56,20 @@ def recording_epsilons(model: ir.Model) -> Iterator[None]:
         for node in all_nodes(model)
         if not node.domain and node.op_type in _GUARDS
         for value in node.inputs
-        if 0 < (scalar := true_scalar(value) or 0) < _SMALLEST_HALF
+        if (scalar := true_scalar(value) or 0) > 0
     }
+    on_norms = {scalar for node, scalar in guards.items() if _clamps_one_norm(node)}
+    tiny = {scalar for scalar in guards.values() if scalar < _SMALLEST_HALF}
     yield
     for node in our_nodes(model):
         kept = [
             f"{name}={value:g}"
-            for name, value in zip(spec.EPSILONS, read_attributes(node).epsilons, strict=True)
+            for name, value in spec.named_epsilons(read_attributes(node)).items()
             if any(
                 math.isclose(guard, value**power, rel_tol=1e-6)
-                for guard in set(guards.values())
-                for power in ((1, 2) if name == "min_norm" else (1,))
+                # The stock TorchScript export moves a cosine's clamp, whatever its size.
+                for guard in (on_norms if name == "min_norm" else tiny)
+                for power in ((1, 2) if name in spec.CLAMPS else (1,))
             )
         ]
         if kept:
@@ -74,10 +77,22 @@ def recording_epsilons(model: ir.Model) -> Iterator[None]:
     outside = {
         f"{scalar:g}"
         for node, scalar in guards.items()
-        if node.graph is not None and (node.op_type == "Add" or _loses_guard(node))
+        if scalar in tiny
+        and node.graph is not None
+        and (node.op_type == "Add" or _loses_guard(node))
     }
     if outside:
         model.metadata_props[spec.KEPT_EPSILONS] = " ".join(sorted(outside))
+
+
+def _clamps_one_norm(guard: ir.Node) -> bool:
+    """False for a clamp on the product of two tensors, or on its root."""
+    for value in guard.inputs:
+        while value and (step := made_by(value, "Sqrt", *_COPIES)):
+            value = step.inputs[0]
+        if value and (step := made_by(value, "Mul")) and not any(map(true_scalar, step.inputs)):
+            return False
+    return True
 
 
 def widen_vanishing_guards(model: ir.Model, report: Report) -> None:

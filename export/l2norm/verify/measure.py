@@ -23,7 +23,7 @@ def relative_error(actual: np.ndarray, expected: np.ndarray, floor: float = 0) -
 
 
 @np.errstate(all="ignore")
-def elementwise_error(actual: np.ndarray, expected: np.ndarray, floor: float = 1e-30) -> float:
+def elementwise_error(actual: np.ndarray, expected: np.ndarray, floor: float) -> float:
     """The largest difference of an element over its own magnitude, which is at least `floor`.
 
     Elements where `expected` is NaN or infinite say nothing, and are left out.

@@ -1,119 +1,158 @@
 """Each of our nodes against the part of the original that it replaced."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import islice, product
 
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from l2norm import spec
-from l2norm.graph.nodes import our_nodes
-from l2norm.verify.counterparts import Pair, Quotient, pairings, quotients
+from l2norm.graph.nodes import all_nodes, our_nodes, reads_only_shape
+from l2norm.verify.counterparts import Candidate, Pair, Part, pairings
 from l2norm.verify.excerpts import Sampler, cut, is_constant, start
-from l2norm.verify.measure import WORST, elementwise_error
-from l2norm.verify.probes import Probe, describe
+from l2norm.verify.measure import WORST
+from l2norm.verify.probes import LARGEST_OF_TWO, Function, Probe, Rows, Sizes, describe
 from l2norm.verify.results import Check
 from l2norm.verify.widening import BFLOAT16, FLOAT, FLOAT16, types_in
 
 _DELETED_BY_PYTORCH = 1.0001e-8
 _TAKEN_FOR_ONE = 1.1e-5  # PyTorch also deletes a factor that is this near to 1.
 _LEAST_AFTER_CONVERSION = (5.96e-8, 1e-7)  # The two float16 converters raise a constant to these.
+_UNDER_ANY_CLAMP = 1e-14
 
 
 @dataclass
 class Replacements:
     checks: list[Check] = field(default_factory=list)
-    agreeing: list[Pair] = field(default_factory=list)
-    unpaired: list[Quotient] = field(default_factory=list)
+    agreeing: list[Pair] = field(default_factory=list)  # in the order of the graph
+    unpaired: list[ir.Node] = field(default_factory=list)
 
 
 def node_check(node: ir.Node, error: float | None, limit: float, detail: str) -> Check:
-    return Check("each node", f"node {node.name}", error, limit, detail)
+    return Check("each node", f"node {node.name or node.outputs[0].name}", error, limit, detail)
 
 
-def compare_nodes(probes: dict[Quotient, Probe], ours: Sampler, theirs: Sampler) -> Replacements:
-    candidates = list(quotients(theirs.model)) if probes else []
-    theirs.take(value for candidate in candidates for value in candidate.inputs)
-    found = Replacements()
-    for node, probe in probes.items():
-        attempts = []
-        for candidate, pair in pairings(node, ours, candidates, theirs):
+def compare_nodes(
+    nodes: list[Candidate],
+    probes: dict[ir.Node, Probe],
+    ours: Sampler,
+    others: list[Candidate],
+    theirs: Sampler,
+) -> Replacements:
+    theirs.take(value for other in others for value in other.inputs)
+    found, proven = Replacements(), set[ir.Node]()
+    # The normalisations ahead of a matrix product may have no counterparts of their own.
+    for candidate in sorted(nodes, key=lambda candidate: not candidate.is_dot):
+        node, attempts = candidate.node, []
+        readers = [reader for reader in node.outputs[0].consumers() if not reads_only_shape(reader)]
+        if proven.issuperset([node, *readers]) and not node.outputs[0].is_graph_output():
+            continue
+        for other, pair in pairings(candidate, ours, others, theirs):
             try:
-                attempts.append(_compare(probe, pair, ours, theirs))
+                inside = [probes[step] for step in pair.ours.nodes if step in probes]
+                attempts.append(_compare(candidate, inside, pair, ours, theirs))
             except Exception as error:  # ONNX Runtime's errors share no other base class.
-                attempts.append(node_check(node.node, None, 0, str(error)))
+                attempts.append(node_check(node, None, 0, str(error)))
             if attempts[-1].verdict == "agrees":
-                candidates.remove(candidate)
+                others.remove(other)
                 found.agreeing.append(pair)
+                proven.update(pair.ours.nodes if candidate.is_dot else ())
                 del attempts[:-1]
                 break
         if attempts:
             found.checks.append(min(attempts, key=lambda check: check.error or math.inf))
-        else:
+        elif node in probes:
             found.unpaired.append(node)
+    order = {node.outputs[0]: n for n, node in enumerate(all_nodes(ours.model)) if node.outputs}
+    found.agreeing.sort(key=lambda pair: order[pair.ours.end])
     return found
 
 
-def _compare(probe: Probe, pair: Pair, ours: Sampler, theirs: Sampler) -> Check:
+def _compare(
+    candidate: Candidate, probes: list[Probe], pair: Pair, ours: Sampler, theirs: Sampler
+) -> Check:
     """If they agree only once an epsilon is as the stock tools leave it, the detail says so."""
-    root, *our_rest = ours.compute(pair.ours.inputs)
-    their_root, *their_rest = theirs.compute(pair.theirs.inputs)
-    twins = {twin: ours.arrays[value] for value, twin in pair.shared.items()}
-    their_rest = list(map(twins.get, pair.theirs.inputs[1:], their_rest))
-    part = cut(theirs.model, [pair.theirs.end], pair.theirs.inputs)
-    run_theirs = start(part, [their_root, *their_rest])
-    tensors = probe.tensors(root.shape)
-    expected = {
-        size: run_theirs([x.astype(their_root.dtype), *their_rest])[0]
-        for size, x in tensors.items()
-    }
-
-    def check(attributes: spec.Attributes, limit: float) -> Check:
-        part = cut(ours.model, [pair.ours.end], pair.ours.inputs)
-        node = next(node for node in our_nodes(part) if node.name == probe.node.name)
-        for name, value in zip(spec.EPSILONS, attributes.epsilons, strict=True):
-            node.attributes[name] = ir.AttrFloat32(name, value)
-        try:
-            run = start(part, [root, *our_rest])
-            error, size = max(
-                (elementwise_error(run([x.astype(root.dtype), *our_rest])[0], expected[size]), size)
-                for size, x in tensors.items()
-            )
-        except Exception as failure:  # Such as a scale that does not fit wrong axes.
-            return node_check(probe.node, WORST, limit, str(failure))
-        detail = (
-            f"axes {list(attributes.axes)}, {describe(attributes)}: off on values to {size:.1g}"
-        )
-        return node_check(probe.node, error, limit, detail if error > limit else "")
-
+    shapes = [root.shape for root in ours.compute(pair.ours.roots)]
+    rows = Rows(shapes, FLOAT, max(map(max, filter(None, shapes)), default=1), candidate.is_dot)
+    if probes:
+        rows = replace(probes[0].rows, shapes=shapes, is_dot=candidate.is_dot)
+    twins = {twin: ours.arrays[value] for value, twin in pair.shared.items() if twin}
+    expected = _function(theirs, pair.theirs, twins, {})
     # Both sides are widened, so only their constants show the rounding of a 16-bit type.
-    narrowest = _narrowest(probe, pair, theirs.model)
-    limit = max(float(ml_dtypes.finfo(narrowest.numpy()).eps), probe.summing_error, _TAKEN_FOR_ONE)
-    if (first := check(probe.attributes, limit)).verdict == "differs":
-        for remnant in _remnants(probe, narrowest):
-            if (second := check(remnant, limit)).verdict == "agrees":
-                lost = f"the original lost {describe(probe.attributes)}"
-                return replace(second, detail=f"{lost}, leaving {describe(remnant)}")
+    narrowest = _narrowest(rows.dtype, pair.theirs, theirs.model)
+    limit = max(float(ml_dtypes.finfo(narrowest.numpy()).eps), rows.summing_error, _TAKEN_FOR_ONE)
+
+    def check(attributes: Sequence[spec.Attributes], cases: list[Sizes]) -> Check:
+        try:
+            named = {probe.node.name: a for probe, a in zip(probes, attributes, strict=True)}
+            error, sizes = rows.worst(_function(ours, pair.ours, {}, named), expected, cases)
+        except Exception as failure:  # Such as a scale that does not fit wrong axes.
+            return node_check(candidate.node, WORST, limit, str(failure))
+        what = "; ".join(f"axes {list(a.axes)}, {describe(a)}" for a in attributes) or "its result"
+        detail = f"{what}: off on values to {' and '.join(f'{size:.1g}' for size in sizes)}"
+        return node_check(candidate.node, error, limit, detail if error > limit else "")
+
+    true = [probe.attributes for probe in probes]
+    if (first := check(true, cases := rows.sizes(true))).verdict == "agrees" or not probes:
+        return first
+    remnants = list(product(*(_remnants(probe, narrowest) for probe in probes)))
+    for remnant in islice(remnants, 1, None):
+        if (second := check(remnant, cases)).verdict == "agrees":
+            lost = f"the original lost {describe(true[0])}"
+            return replace(second, detail=f"{lost}, leaving {describe(remnant[0])}")
+    if candidate.is_dot and all(_is_recorded(probe, "min_norm") for probe in probes):
+        # Far from where it starts to act, a clamp on the product is one of its root on each norm.
+        has_table = len(candidate.sides) == 1  # whose rows cannot be made tiny
+        far = [LARGEST_OF_TWO] if has_table else [_UNDER_ANY_CLAMP, LARGEST_OF_TWO]
+        rows = replace(rows, dtype=FLOAT)
+        for remnant in remnants:
+            roots = [replace(a, min_norm=math.sqrt(a.min_norm)) for a in remnant]
+            cases = [(size,) * len(shapes) for size in far]
+            second = check(remnant if has_table else roots, cases)
+            if second.verdict == "agrees":
+                return replace(second, detail="the original clamps the product of the two norms")
     return first
 
 
-def _narrowest(probe: Probe, pair: Pair, original: ir.Model) -> ir.DataType:
-    root, *rest = pair.theirs.inputs
-    variable = [root, *(value for value in rest if not is_constant(value))]
-    types = {probe.dtype, *types_in(cut(original, [pair.theirs.end], variable))}
+def _function(
+    sampler: Sampler,
+    part: Part,
+    given: dict[ir.Value, np.ndarray],
+    attributes: dict[str | None, spec.Attributes],
+) -> Function:
+    """The part as a function of its roots, with these other inputs and these nodes' epsilons."""
+    roots = sampler.compute(part.roots)
+    others = list(map(given.get, part.others, sampler.compute(part.others)))
+    excerpt = cut(sampler.model, [part.end], part.inputs)
+    for node in our_nodes(excerpt):
+        if node.name in attributes:
+            for name, value in spec.named_epsilons(attributes[node.name]).items():
+                node.attributes[name] = ir.AttrFloat32(name, value)
+    run = start(excerpt, [*roots, *others])
+    types = [root.dtype for root in roots]
+    return lambda tensors: run([*map(np.asarray, tensors, types), *others])[0]
+
+
+def _narrowest(dtype: ir.DataType, part: Part, original: ir.Model) -> ir.DataType:
+    variable = [*part.roots, *(value for value in part.others if not is_constant(value))]
+    types = {dtype, *types_in(cut(original, [part.end], variable))}
     return next((dtype for dtype in (BFLOAT16, FLOAT16) if dtype in types), FLOAT)
 
 
-def _remnants(probe: Probe, dtype: ir.DataType) -> Iterator[spec.Attributes]:
-    """What the stock tools are known to leave of the node's epsilons."""
+def _is_recorded(probe: Probe, name: str) -> bool:
     recorded = probe.node.metadata_props.get(spec.KEPT_EPSILONS, "").split()
+    return f"{name}={getattr(probe.attributes, name):g}" in recorded
+
+
+def _remnants(probe: Probe, dtype: ir.DataType) -> Iterator[spec.Attributes]:
+    """The node's epsilons, then what the stock tools are known to leave of them."""
     floors = (0, *_LEAST_AFTER_CONVERSION) if dtype == FLOAT16 else (0,)
-    options = []
-    for name, true in zip(spec.EPSILONS, probe.attributes.epsilons, strict=True):
-        is_clamp = name == "min_norm"
+    options = {}
+    for name, true in spec.named_epsilons(probe.attributes).items():
+        is_clamp = name in spec.CLAMPS
         with np.errstate(over="ignore"):
             left = {
                 float(dtype.numpy().type(max(true**power, floor))) ** (1 / power)
@@ -122,16 +161,9 @@ def _remnants(probe: Probe, dtype: ir.DataType) -> Iterator[spec.Attributes]:
             }
         if not is_clamp and true <= _DELETED_BY_PYTORCH:
             left.add(0)
-        if f"{name}={true:g}" not in recorded:
+        if not _is_recorded(probe, name):
             left.discard(0)
         others = (v for v in left if v < math.inf and not math.isclose(v, true, rel_tol=1e-6))
-        options.append([true, *sorted(others)])
-    for epsilons in list(product(*options))[1:]:
-        yield spec.Attributes(probe.attributes.axes, *epsilons)
-
-
-def is_in_recorded_cosine(node: Quotient) -> bool:
-    """The TorchScript exporter's `cosine_similarity` clamps the product of the two norms."""
-    readers = [reader for value in node.ends for reader in value.consumers()]
-    is_summed = any(reader.op_type == "ReduceSum" for reader in readers)
-    return is_summed and spec.KEPT_EPSILONS in node.node.metadata_props
+        options[name] = [true, *sorted(others)]
+    for epsilons in product(*options.values()):
+        yield replace(probe.attributes, **dict(zip(options, epsilons, strict=True)))  # type: ignore[arg-type]

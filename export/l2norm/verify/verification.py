@@ -17,11 +17,11 @@ from l2norm.graph import load_model
 from l2norm.graph.nodes import our_nodes
 from l2norm.inputs import Feeds, cannot_run, model_inputs, required_inputs
 from l2norm.verify import backends, outputs, remainder
-from l2norm.verify.counterparts import FORWARD, Quotient
+from l2norm.verify.counterparts import FORWARD, Candidate, candidates
 from l2norm.verify.excerpts import Sampler, flatten
 from l2norm.verify.outputs import GIVEN
 from l2norm.verify.probes import Probe
-from l2norm.verify.replacements import compare_nodes, is_in_recorded_cosine, node_check
+from l2norm.verify.replacements import compare_nodes, node_check
 from l2norm.verify.results import Check, Verification
 from l2norm.verify.runnable import Outputs, Runnable
 
@@ -87,7 +87,7 @@ class _Job:
         self.available, missing = backends.at_hand()
         self.result = Verification(str(original or backends.STOCK), not_available=missing)
         self._cases = outputs.cases(feeds)
-        self._probes: dict[Quotient, Probe] = {}
+        self._probes: dict[ir.Node, Probe] = {}
         # The original with our nodes in it. With no original, that is the model itself.
         self._grafted: Callable[[], Runnable] | None = None
         self._run_grafted = cache(self._run_grafted_once)
@@ -109,35 +109,39 @@ class _Job:
 
     def check_graph(self) -> None:
         ours = Sampler(flatten(self._model), self._feeds)
-        forward = [node for node in our_nodes(self._model) if node.op_type in FORWARD]
-        nodes = [Quotient(node, node.inputs[0]) for node in forward if node.inputs[0]]
-        if not nodes:
+        opset = self._source.opset_imports.get("")
+        wanted = self._model.opset_imports.get("", 0)
+        source = flatten(self._source, wanted) if self._original else None
+        nodes, others = candidates(self._model, source)
+        forward = [node.node for node in nodes if node.node.op_type in FORWARD]
+        if not forward:
             self._note(f"{self._path} holds no {spec.FORWARD} node")
         ours.take(value for node in nodes for value in node.inputs)
-        for node in nodes:
+        for node in forward:
             try:
-                self._probes[node] = Probe(node.node, ours)
+                self._probes[node] = Probe(node, ours)
             except Exception as error:
-                self.result.checks.append(node_check(node.node, None, 0, str(error)))
-        if self._original:
-            self._check_against_original(ours)
+                self.result.checks.append(node_check(node, None, 0, str(error)))
+                nodes = [other for other in nodes if other.node is not node]
+        if source:
+            if opset == source.opset_imports.get("") or self._runs_as_reference(source):
+                self._grafted = cache(partial(Runnable.write, source, self._scratch))
+            self._check_against_original(ours, nodes, others)
         elif len(self._probes) == len(our_nodes(self._model)):
             self._grafted = cache(partial(Runnable.read, self._path, self._scratch))
 
-    def _check_against_original(self, ours: Sampler) -> None:
-        opset = self._source.opset_imports.get("")
-        source = flatten(self._source, self._model.opset_imports.get("", 0))
-        if opset == source.opset_imports.get("") or self._runs_as_reference(source):
-            self._grafted = cache(partial(Runnable.write, source, self._scratch))
-        nodes = compare_nodes(self._probes, ours, Sampler(source, self._feeds))
+    def _check_against_original(
+        self, ours: Sampler, rewritten: list[Candidate], others: list[Candidate]
+    ) -> None:
+        source = self._source
+        nodes = compare_nodes(rewritten, self._probes, ours, others, Sampler(source, self._feeds))
         self._report(nodes.checks, "nodes")
         if nodes.unpaired:
-            names = ", ".join(repr(node.node.name) for node in nodes.unpaired)
+            names = ", ".join(repr(node.name) for node in nodes.unpaired)
             self._note(
                 f"only the outputs check these, which match no part of the original: {names}"
             )
-        keeps_more = spec.KEPT_EPSILONS in self._model.metadata_props.keys() - source.metadata_props
-        if keeps_more or any(map(is_in_recorded_cosine, nodes.unpaired)):
+        if spec.KEPT_EPSILONS in self._model.metadata_props.keys() - source.metadata_props:
             self._note("no multiples of the inputs: the stock export lacks a recorded epsilon")
             self._cases = {GIVEN: self._feeds}
 
