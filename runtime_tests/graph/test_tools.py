@@ -26,15 +26,20 @@ CHAINS = {
 }
 ENDINGS = {"plain": "y = Neg(u)", "scaled": "y = Mul(u, g)", "temperature": "y = Div(u, eps)"}
 
+COSINE = """m = ReduceL2<axes=[-1]>(x) e = Max(m, tiny) v = Div(x, e) p = Mul(u, v)
+    y = ReduceSum(p, axis)"""
+
 
 def layer_and_chain(chain, ending, on_channels, opset):
     """A MatMul or a Conv, and feeds that give it rows with norms from 20 down to 0.5."""
     rng, axis = np.random.default_rng(0), 1 if on_channels else -1
     tail = (3, 2) if on_channels else ()
     axes = "(h, axis)" if opset >= 18 else f"<axes=[{axis}]>(h)"
-    body = f"h = {'Conv' if on_channels else 'MatMul'}(x, w) {CHAINS[chain]} {ENDINGS[ending]}"
+    last = COSINE if ending == "cosine" else ENDINGS[ending]
+    body = f"h = {'Conv' if on_channels else 'MatMul'}(x, w) {CHAINS[chain]} {last}"
     signature = f"float[{', '.join(map(str, ('b', WIDTH, *tail)))}]"
-    model = parse(body.replace("{axes}", axes), f"{signature} x", f"{signature} y", opset)
+    result = "float[b, 1]" if ending == "cosine" else signature
+    model = parse(body.replace("{axes}", axes), f"{signature} x", f"{result} y", opset)
     model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import)
     units = (1,) * len(tail)
     arrays = {
@@ -108,6 +113,14 @@ def test_other_chains_once_they_are_inlined(pipeline, chain, ending, tmp_path):
     is_restored = chain != "tensorflow" or "float16" in pipeline
     model, feeds = layer_and_chain(chain, ending, False, 17)
     check_pipeline(pipeline, model, feeds, tmp_path, is_restored=is_restored)
+
+
+# With float32 ends, ONNX Runtime drops the stock file's casts, and only our kernel sees float16.
+@pytest.mark.parametrize(
+    "pipeline", [name for name in PIPELINES if "Q" in name or name.endswith(("float16", "dynamic"))]
+)
+def test_cosine(pipeline, tmp_path):
+    check_pipeline(pipeline, *layer_and_chain("max", "cosine", False, 17), tmp_path)
 
 
 @pytest.mark.parametrize("ending", ["plain", "scaled"])

@@ -1,48 +1,12 @@
 """Cases for CosineSimilarity, and its kernel behind the C ABI."""
 
-import dataclasses
 import itertools
 
 import numpy as np
 
-from l2norm import native, reference, spec
+from l2norm import native, reference
 from l2norm.native import cpu
-from runtime_tests.parity import values
-from runtime_tests.parity.cases import EPSILON_FORMS, Case
-
-
-@dataclasses.dataclass(frozen=True)
-class Pair:
-    type: str
-    a_shape: tuple[int, ...]
-    b_shape: tuple[int, ...]
-    axes: tuple[int, ...] = (-1,)
-    form: str = "none"
-    min_product: float = 0.0
-
-    @property
-    def attributes(self):
-        return spec.Attributes(self.axes, **EPSILON_FORMS[self.form])
-
-    @property
-    def problem(self):
-        shapes = self.a_shape, self.b_shape
-        return cpu.describe_cosine(self.type, *shapes, self.attributes, self.min_product)
-
-    @property
-    def result_shape(self):
-        shape = np.broadcast_shapes(self.a_shape, self.b_shape)
-        return tuple(np.delete(shape, self.axes))
-
-    def make(self, kind="ordinary"):
-        """A and B. Of equal shapes, they are the x and dy that the kind relates to each other."""
-        rank = max(len(self.a_shape), len(self.b_shape))
-        (dy, a, _), (_, b, _) = (
-            values.make(Case(self.type, (1,) * (rank - len(shape)) + shape, self.axes), kind)
-            for shape in (self.a_shape, self.b_shape)
-        )
-        b = dy if self.a_shape == self.b_shape else b
-        return a.reshape(self.a_shape), b.reshape(self.b_shape)
+from runtime_tests.parity.cases import EPSILON_FORMS, Pair
 
 
 def _pairs(type_name, layouts):

@@ -222,7 +222,7 @@ def test_cosine_similarity(type_name):
     pairs = cosines.every_broadcast(type_name)[::11] + cosines.threaded(type_name)[::4]
     for index, pair in enumerate([*pairs, cosines.Pair(type_name, (5,), (5,))]):
         settings = {"min_product": float(np.float32(pair.min_product)), "keepdims": index % 2}
-        model = cosine_model(type_name, **dataclasses.asdict(pair.attributes), **settings)
+        model = cosine_model(type_name, **dataclasses.asdict(pair.attributes) | settings)
         a, b = pair.make("zero rows")
         [c] = session_of(model, threads=2).run(None, {"A": a, "B": b})
         assert c.shape == reference.cosine_similarity(a, b, pair.attributes, **settings).shape

@@ -6,12 +6,13 @@ python -m runtime_tests.parity [PART OF A BACK END'S NAME ...]
 import logging
 import sys
 import warnings
+from collections import defaultdict
 
 from l2norm import spec
 from l2norm.bench import machine
 from l2norm.cli.output import print_line, print_table
 from runtime_tests.parity import backends, cases, peers, values
-from runtime_tests.parity.measure import DIRECTIONS, measure
+from runtime_tests.parity.measure import measure
 
 KIND_GROUPS = {
     "moderate": list(values.MODERATE),
@@ -25,7 +26,7 @@ def worst(backend, direction, kinds):
         if type_name not in backend.types:
             yield "-", True
             continue
-        chosen = filter(backend.covers, cases.sample(type_name, backend.case_count))
+        chosen = filter(backend.covers, cases.sample(type_name, backend.case_count, direction))
         results = [result for case in chosen for result in measure(backend, case, direction, kinds)]
         error = max(result.error for result in results)
         # Zero in place of a bfloat16 is only 128 ULP off.
@@ -37,7 +38,7 @@ def worst(backend, direction, kinds):
 def main(wanted):
     logging.disable(logging.WARNING)  # PyTorch's exporter would bury the tables
     warnings.simplefilter("ignore")
-    rows, absent, broken = {direction: [] for direction in DIRECTIONS}, [], []
+    rows, absent, broken = defaultdict(list), [], []
     for backend in [*backends.discover(), *peers.PEERS]:
         if wanted and not any(part in backend.name for part in wanted):
             continue
@@ -54,6 +55,7 @@ def main(wanted):
     columns = ("back end", "values", *spec.TYPES)
     print_table("Forward: worst error in ULP", columns, rows["forward"])
     print_table("Gradient: worst error over the kernels' bound", columns, rows["gradient"])
+    print_table("Cosine: worst error over the kernels' bound", columns, rows["cosine"])
     print_table("Did not run", ("back end", "why"), absent)
     print_table("Broke its promise", ("back end", "direction", "values"), broken)
     print_line(machine.summary(machine.describe()))

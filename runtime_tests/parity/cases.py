@@ -1,6 +1,7 @@
-"""The one table of cases: type x shape and axes x epsilon form x scale."""
+"""The one table of cases: type x shape and axes x epsilon form x scale, and pairs for cosines."""
 
 import itertools
+import math
 import zlib
 from dataclasses import dataclass
 
@@ -8,6 +9,8 @@ import ml_dtypes
 import numpy as np
 
 from l2norm import spec
+from l2norm.native import cpu
+from runtime_tests.parity import values
 
 # Float32 numbers, as an ONNX attribute holds them.
 EPSILON_FORMS = {
@@ -31,6 +34,22 @@ LAYOUTS = [
     ((2, 3, 4, 9), (1, 2)),
     ((1031,), (0,)),
 ]
+
+# A's shape, B's and the axes, which count in the longer of the two.
+PAIR_LAYOUTS = [
+    *((shape, shape, axes) for shape, axes in LAYOUTS),
+    ((9, 384), (384,), (1,)),
+    ((7,), (3, 5, 7), (2,)),
+    ((4, 1, 33), (6, 33), (-1,)),
+    ((2, 19, 3, 7), (19, 1, 1), (1,)),
+    ((4, 5, 1), (3, 4, 5, 6), (-3, -2)),
+    ((5, 1), (5, 1), (-1,)),
+    ((0, 8), (8,), (-1,)),
+    ((2, 5, 0), (5, 1), (1,)),
+    ((3, 0), (3, 0), (-1,)),
+    ((0,), (2, 3, 0), (2,)),
+]
+MIN_PRODUCTS = (0.0, float(np.float32(1e-8)), 0.0, 0.0, 2.5)
 
 SCALES = (None, "one", "each")
 
@@ -68,6 +87,54 @@ class Case:
         return np.random.default_rng(zlib.crc32(f"{self} {purpose}".encode()))
 
 
+@dataclass(frozen=True)
+class Pair:
+    """A case of CosineSimilarity."""
+
+    type: str
+    a_shape: tuple[int, ...]
+    b_shape: tuple[int, ...]
+    axes: tuple[int, ...] = (-1,)
+    form: str = "none"
+    min_product: float = 0.0
+    keepdims: int = 0
+
+    dtype = Case.dtype
+
+    @property
+    def attributes(self):
+        own = {"min_product": self.min_product, "keepdims": self.keepdims}
+        return spec.CosineAttributes(self.axes, **EPSILON_FORMS[self.form], **own)
+
+    @property
+    def problem(self):
+        shapes = self.a_shape, self.b_shape
+        return cpu.describe_cosine(self.type, *shapes, self.attributes, self.min_product)
+
+    @property
+    def length(self):
+        return spec.collapse(max(self.a_shape, self.b_shape, key=len), self.axes)[1]
+
+    @property
+    def result_shape(self):
+        return (
+            np.zeros(np.broadcast_shapes(self.a_shape, self.b_shape), bool)
+            .any(self.axes, keepdims=bool(self.keepdims))
+            .shape
+        )
+
+    def make(self, kind="ordinary"):
+        """A and B. Of equal shapes, they are the x and dy that the kind relates to each other."""
+        rank = max(len(self.a_shape), len(self.b_shape))
+        kind = kind if math.prod(self.a_shape + self.b_shape) else "ordinary"
+        (dy, a, _), (_, b, _) = (
+            values.make(Case(self.type, (1,) * (rank - len(shape)) + shape, self.axes), kind)
+            for shape in (self.a_shape, self.b_shape)
+        )
+        b = dy if self.a_shape == self.b_shape else b
+        return a.reshape(self.a_shape), b.reshape(self.b_shape)
+
+
 CASES = [
     Case(type_name, shape, axes, form, scale)
     for type_name, (shape, axes), form, scale in itertools.product(
@@ -76,8 +143,15 @@ CASES = [
 ]
 
 
-def sample(type_name, count=None):
+def sample(type_name, count=None, direction="forward"):
     """That type's cases, or `count` that step through layouts, forms and scales together."""
+    if direction == "cosine":
+        steps = map(itertools.cycle, (PAIR_LAYOUTS, EPSILON_FORMS, MIN_PRODUCTS))
+        numbered = zip(range(count or len(PAIR_LAYOUTS) * len(EPSILON_FORMS)), *steps, strict=False)
+        return [
+            Pair(type_name, *layout, form, min_product, (i + i // 6) % 2)
+            for i, layout, form, min_product in numbered
+        ]
     if count is None:
         return [case for case in CASES if case.type == type_name]
     forms, start = list(EPSILON_FORMS), 2 * list(spec.TYPES).index(type_name)

@@ -11,18 +11,20 @@ DIRECTIONS = ("forward", "gradient")
 @dataclass(frozen=True)
 class Result:
     label: str
-    error: float  # forward: ULP; gradient: a share of the kernels' bound
+    error: float  # forward: ULP; otherwise a share of the kernels' bound
     allowed: float
 
 
 def kernel_promise(case, direction):
-    if direction == "gradient":
+    if direction != "forward":
         return 1
     return reference.FORWARD_ULP[case.type] + (case.scale is not None and case.dtype.itemsize > 2)
 
 
 def fallback_promise(case, direction):
     """The kernels' promise, plus what a runtime loses by adding a sum's terms one by one."""
+    if direction == "cosine":
+        return 1 + 2 * case.length / reference.COSINE_ROUNDOFFS
     outer, length, inner = case.extents
     if direction == "gradient":
         scale_terms = outer * length * inner / case.scale_shape[0] if case.scale else 0
@@ -34,13 +36,15 @@ def _check_form(actual, like):
     assert (actual.dtype, actual.shape) == (like.dtype, like.shape)
 
 
-def _forward_error(run, case, dy, x, scale):
+def _forward_error(run, case, kind):
+    _, x, scale = values.make(case, kind)
     y = run(x, scale)
     _check_form(y, x)
     return reference.forward_error(y, x, case.attributes, scale)
 
 
-def _gradient_error(run, case, dy, x, scale):
+def _gradient_error(run, case, kind):
+    dy, x, scale = values.make(case, kind)
     dx, dscale = run(dy, x, scale)
     _check_form(dx, x)
     error = reference.gradient_error(dx, dy, x, case.attributes, scale)
@@ -50,13 +54,21 @@ def _gradient_error(run, case, dy, x, scale):
     return max(error, reference.scale_gradient_error(dscale, dy, x, case.attributes, scale))
 
 
+def _cosine_error(run, pair, kind):
+    c = run(*(operands := pair.make(kind)))
+    assert (c.dtype, c.shape) == (pair.dtype, pair.result_shape), pair
+    return reference.cosine_error(c, *operands, pair.attributes, pair.min_product)
+
+
+_ERRORS = {"forward": _forward_error, "gradient": _gradient_error, "cosine": _cosine_error}
+
+
 def measure(backend, case, direction, kinds=None):
     """One Result for each kind of value."""
     run = getattr(backend, direction)(case)
-    error_of = _forward_error if direction == "forward" else _gradient_error
     allowed = (kernel_promise if backend.is_kernel else fallback_promise)(case, direction)
     return [
-        Result(f"{case}, {kind}", error_of(run, case, *values.make(case, kind)), allowed)
+        Result(f"{case}, {kind}", _ERRORS[direction](run, case, kind), allowed)
         for kind in kinds or (values.KINDS if backend.is_kernel else values.MODERATE)
     ]
 

@@ -35,6 +35,26 @@ class PyTorch(Backend):
         return run
 
 
+class PyTorchCosine(Backend):
+    name = "peer: F.cosine_similarity"
+    is_kernel = False
+    directions = ("cosine",)
+
+    def covers(self, pair):
+        return len(pair.axes) == 1 and "min_norm" in pair.form and not pair.min_product
+
+    def cosine(self, pair):
+        from torch import cosine_similarity
+
+        from runtime_tests.parity.backends.pytorch import to_array, to_tensor
+
+        def run(a, b):
+            c = cosine_similarity(to_tensor(a), to_tensor(b), *pair.axes, pair.attributes.min_norm)
+            return to_array(c, a.dtype).reshape(pair.result_shape)
+
+        return run
+
+
 class StandardOps(Backend):
     is_kernel = False
     types = ("float32", "float16", "float64")  # neither loads in bfloat16
@@ -51,6 +71,7 @@ class StandardOps(Backend):
 
 PEERS = [
     PyTorch(),
+    PyTorchCosine(),
     StandardOps(
         "the stock export",
         PyTorch().covers,

@@ -21,4 +21,4 @@ CELLS = [
 def test_back_end_keeps_its_promise(backend, type_name, direction):
     if "gpu" in backend.markers and (reason := backend.unavailable()):
         pytest.skip(reason)
-    assert_promise_kept(backend, cases.sample(type_name, backend.case_count), direction)
+    assert_promise_kept(backend, cases.sample(type_name, backend.case_count, direction), direction)

@@ -35,6 +35,10 @@ class Backend:
         """A function (dy, x, scale) -> (dx, dscale). `dscale` is None if `scale` is."""
         raise NotImplementedError
 
+    def cosine(self, pair):
+        """A function (a, b) -> c, if "cosine" is among its directions."""
+        raise NotImplementedError
+
 
 def discover():
     names = (module.name for module in pkgutil.iter_modules(__path__, f"{__name__}."))

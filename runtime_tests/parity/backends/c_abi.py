@@ -5,6 +5,7 @@ import numpy as np
 from l2norm import native
 from l2norm.native import cpu
 from runtime_tests.parity.backends import Backend
+from runtime_tests.parity.cases import Pair
 
 
 def address(array):
@@ -12,6 +13,8 @@ def address(array):
 
 
 def problem_of(case):
+    if isinstance(case, Pair):
+        return case.problem
     scale_count = case.scale_shape[0] if case.scale else 0
     return native.describe(case.type, case.shape, case.attributes, scale_count)
 
@@ -22,6 +25,8 @@ def poisoned_like(array):
 
 
 class CAbi(Backend):
+    directions = ("forward", "gradient", "cosine")
+
     def __init__(self, instruction_set, pool=None, allocate=poisoned_like):
         self.name = f"C ABI, {instruction_set}"
         self.instruction_set, self.pool, self.allocate = instruction_set, pool, allocate
@@ -46,6 +51,14 @@ class CAbi(Backend):
             dx, dscale = self.allocate(x), poisoned_like(scale)
             self.call(cpu.library().l2norm_cpu_backward, case, dy, x, scale, dx, dscale)
             return dx, dscale
+
+        return run
+
+    def cosine(self, pair):
+        def run(a, b):
+            c = self.allocate(np.empty(pair.result_shape, a.dtype))
+            self.call(cpu.library().l2norm_cpu_cosine_similarity, pair, a, b, c)
+            return c
 
         return run
 

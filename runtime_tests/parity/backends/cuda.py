@@ -69,6 +69,7 @@ class TorchCuda(pytorch.Eager):
 
 
 class CudaProvider(onnx_file.OnnxRuntime):
+    directions = Backend.directions  # A cosine has no CUDA kernel.
     markers = ("gpu",)
     case_count = 21
 

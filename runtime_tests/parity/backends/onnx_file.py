@@ -10,6 +10,10 @@ from runtime_tests.parity.backends import Backend
 def model_of(case, direction):
     from l2norm.bench.models import operator_model
 
+    if direction == "cosine":
+        return operator_model(
+            spec.COSINE, case.type, case.a_shape, case.attributes, b_shape=case.b_shape
+        )
     op = {
         ("forward", False): spec.FORWARD,
         ("forward", True): spec.SCALED_FORWARD,
@@ -34,6 +38,8 @@ def _with_float32_ends(model):
 
 
 class OnnxFile(Backend):
+    directions = ("forward", "gradient", "cosine")
+
     def load(self, model, case):
         """A function from feeds to the list of outputs."""
         raise NotImplementedError
@@ -51,6 +57,10 @@ class OnnxFile(Backend):
     def gradient(self, case):
         run = self._runner(case, "gradient")
         return lambda dy, x, scale: run(dy, x, scale)[:2]
+
+    def cosine(self, pair):
+        run = self._runner(pair, "cosine")
+        return lambda a, b: np.asarray(run(a, b)[0])
 
 
 class OnnxRuntime(OnnxFile):

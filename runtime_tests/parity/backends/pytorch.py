@@ -1,5 +1,7 @@
 """`l2norm.torch.normalize`, eager and compiled, and the formula that other devices get."""
 
+from unittest import mock
+
 import numpy as np
 
 from runtime_tests.parity.backends import Backend
@@ -78,15 +80,20 @@ class Compiled(Eager):
         return torch.compile(normalizer(case), fullgraph=True, dynamic=False)
 
 
+def _without_kernel(run):
+    return mock.patch("l2norm.torch.kernels._has_kernel", mock.Mock(return_value=False))(run)
+
+
 class Formula(Eager):
     name = "PyTorch op, device with no kernel"
     is_kernel = False
     case_count = 18
 
-    def function(self, case):
-        from l2norm.torch import formula
+    def forward(self, case):
+        return _without_kernel(super().forward(case))
 
-        return lambda x, scale=None: formula.forward(x, scale, case.axes, *case.attributes.epsilons)
+    def gradient(self, case):
+        return _without_kernel(super().gradient(case))
 
 
 BACKENDS = [Eager(), Compiled(), Formula()]
