@@ -80,6 +80,8 @@ NEAR_MISSES = {
     "added to the product": f"{NORMS} {DOT} d = Mul(n, m) e = Add(d, eps) y = Div(o, e)",
     "clamped above": f"{NORMS} {DOT} d = Mul(n, m) e = Clip(d, eps, one) y = Div(o, e)",
     "one norm twice": f"{NORMS} {DOT} d = Mul(n, n) y = Div(o, d)",
+    "a factor adds axes": f"{FLAT_NORMS} {FLAT_DOT} k = Constant<value=float[1, 1, 1] {{1}}>() "
+    "d = Mul(n, m) e = Mul(d, k) y = Div(o, e)",
     "no root": f"{SUMS} {DOT} d = Mul(s, t) y = Div(o, d)",
     "doubled": f"{NORMS} {DOT} d = Mul(n, m) e = Mul(d, two) y = Div(o, e)",
     "norm of another axis": f"{NORMS} k = ReduceL2<axes=[1]>(z) {DOT} d = Mul(n, k) y = Div(o, d)",
@@ -191,6 +193,18 @@ def test_rows_are_normalised_before_they_are_repeated(repeat, is_moved):
     body = f"{repeat} n = ReduceL2<axes=[-1]>(h) d = Add(n, eps) u = Div(h, d) y = Mul(u, two)"
     ops, *_ = fused_ops(body, "float[5, 1, 4] x")
     assert (ops[-1] in ("Expand", "Tile")) == is_moved
+
+
+def test_an_expand_between_sizes_of_one_name_stays():
+    body = "k = Shape(z) h = Expand(x, k) y = LpNormalization(h)"
+    model = parse(body, "float[b, 4] x, float[b, 4] z", "float[b, 4] y")
+    feeds = {"x": np.ones((1, 4), np.float32), "z": np.ones((5, 4), np.float32)}
+    assert run(l2norm.fuse(model)[0], feeds, kernel=True)[0].shape == (5, 4)
+
+
+def test_a_long_run_of_copies():
+    casts = " ".join(f"c{i + 1} = Cast<to=1>(c{i})" for i in range(1500))
+    assert l2norm.fuse(parse(f"c0 = LpNormalization(x) {casts} y = Neg(c1500)"))[1].sites
 
 
 def test_nodes_that_are_fused_already_become_a_cosine():

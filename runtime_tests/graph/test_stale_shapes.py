@@ -35,6 +35,21 @@ def test_stale_rank(source, axis, ending):
     assert [site.attributes.axes for site in report.sites] == [(axis,)]
 
 
+@pytest.mark.parametrize("summed", ["second", "last"])
+def test_stale_rank_under_a_cosine(summed):
+    body = f"""h = Squeeze(x) k = Sin(h) u = LpNormalization<axis=1>(h)
+        v = LpNormalization<axis=1>(k) p = Mul(u, v) y = ReduceSum(p, {summed})"""
+    model = declare(parse(body, "float[b, 4, 4] x", "float[] y"), h=[4, 4])
+    report = fuse_and_compare(model, (4, 4, 4))
+    assert (report.sites[0].op == spec.COSINE) == (summed == "second")
+
+
+def test_stale_size_after_a_tile():
+    body = """k = Shape<end=1>(x) o = Constant<value_ints=[1]>() r = Concat<axis=0>(o, k)
+        h = Tile(x, r) y = LpNormalization(h)"""
+    fuse_and_compare(declare(parse(body, "float[b, 4] x", "float[] y"), h=["b", 4]), (2, 4))
+
+
 def test_stale_rank_under_a_sum_over_everything():
     model = parse("h = Squeeze(x) n = ReduceL2(h) y = Div(h, n)", "float[b, 4, 4] x", "float[] y")
     report = fuse_and_compare(declare(model, h=[4, 4]), (4, 4, 4))

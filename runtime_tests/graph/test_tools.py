@@ -147,7 +147,9 @@ def test_fusing_last(chain, pipeline, tmp_path):
         np.testing.assert_allclose(actual, expected, rtol=2e-3 if "16" in pipeline else 1e-6)
 
 
-@pytest.mark.parametrize("pipeline", [name for name in PIPELINES if not name.startswith("ort")])
+@pytest.mark.parametrize(
+    "pipeline", [name for name in PIPELINES if not name.startswith(("ort", "inlined"))]
+)
 @pytest.mark.parametrize("ending", ["plain", "scaled"])
 def test_stored_file_is_mended(ending, pipeline, tmp_path):
     """v1/opset14_*.onnx are the "max" chain as the first release fused it. Never rewrite them."""

@@ -3,7 +3,7 @@
 import functools
 import warnings
 
-import onnx
+import onnx.inliner
 import onnxruntime
 import onnxslim
 from onnxconverter_common import float16 as common_float16
@@ -62,6 +62,10 @@ def _slim(source, target, feeds):
     onnx.save(onnxslim.slim(onnx.load(source)), target)
 
 
+def _inline(source, target, feeds):
+    onnx.save(onnx.inliner.inline_local_functions(onnx.load(source)), target)
+
+
 def _newer_opset(source, target, feeds):
     model = onnx.load(source)
     onnx.save(onnx.version_converter.convert_version(model, max(_opset(model), 21)), target)
@@ -94,6 +98,9 @@ PIPELINES = {
     "optimised with the library": [_with_library],
     "transformers optimiser": [_transformers],
     "onnxslim": [_slim],
+    "inlined, onnxslim": [_inline, _slim],
+    "inlined, float16": [_inline, _runtime16],
+    "inlined, common float16": [_inline, _common16],
     "version converter": [_newer_opset],
     "ort": [_optimised],
     "ort with the library": [_with_library],

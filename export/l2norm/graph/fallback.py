@@ -88,7 +88,11 @@ class Expansion:
         dtype = None if for_any_type else node_dtype(self._callers[0])
         if dtype is not None and dtype == self._stash.value:
             return body(*inputs)
-        outputs = body(*map(self._widen, inputs))
+        if dtype is None and not self._stash.is_ref():
+            # Not every float16 converter retypes a Cast, but each retypes a constant.
+            outputs = body(*(self._op("CastLike", x, self._real(0.0)) for x in inputs))
+        else:
+            outputs = body(*map(self._widen, inputs))
         if dtype is not None:
             return [self._op("Cast", output, to=int(dtype)) for output in outputs]
         outputs = [self._op("CastLike", y, inputs[0]) for y in outputs]
@@ -291,11 +295,11 @@ class Expansion:
         return self._op("Constant", value_ints=list(values))
 
     def _epsilon(self, name: str) -> ir.Value:
-        epsilon = self._attributes[name]
-        if not epsilon.is_ref():
-            return self._real(float(np.float32(epsilon.value)))
-        constant = self._op("Constant", value_float=epsilon)
-        return constant if self._stash.value == ir.DataType.FLOAT else self._widen(constant)
+        """A constant if the callers agree: other tools can convert that once it is inlined."""
+        value, *others = {node.attributes[name].value for node in self._callers}
+        if value is None or others:
+            return self._widen(self._op("Constant", value_float=self._attributes[name]))
+        return self._real(float(np.float32(value)))
 
     def _real(self, value: float) -> ir.Value:
         """A tensor, because float16 converters overlook a Constant's value_float."""

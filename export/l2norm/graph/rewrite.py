@@ -59,8 +59,11 @@ class Rewriter:
             labels = product_labels(len(facts[match.x].shape or ()))
             x = self._editor.arrange(labelled(rows, labels, facts), labels)
             y = self._normalise(replace(match, x=x))
-            if facts[x].shape != facts[match.x].shape:
+            # Sizes that only share a name may still differ when the model runs.
+            before, after = facts[x].shape or (), facts[match.x].shape
+            if before != after or str in map(type, before):
                 y = insert(repeat.op_type, y, repeats)
+            if before != after:
                 self.notes.append(f"{node_name(last)!r} normalises its rows before repeating them.")
         return reduce(partial(insert, "Mul"), match.other_factors, y)
 
@@ -95,7 +98,7 @@ class Rewriter:
         return self._editor.insert("Cast", result, to=int(dtype))  # a 16-bit sum in float32
 
     def _cosine(self, plan: Cosine) -> ir.Value:
-        (a, b, result), editor = plan.dot, self._editor
+        (a, b, result, _), editor = plan.dot, self._editor
         attributes = {**node_attributes(plan.attributes, plan.stash), STYLE: plan.style.value}
         cosine = editor.insert(spec.COSINE, a.value, editor.arrange(b, a.labels), **attributes)
         span = spec.axis_span(plan.attributes.axes, len(a.labels))

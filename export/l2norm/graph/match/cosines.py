@@ -101,6 +101,10 @@ class CosineFinder:
         dot = read_dot(total, operands[0], operands[1], self._facts) if len(operands) == 2 else None
         if dot is None or not dot.summed or _are_read_elsewhere(inner.nodes):
             return None
+        # A constant of one element may still add axes.
+        ranks = [len(self._facts[value].shape or ()) for value in (end, total.inputs[0], *operands)]
+        if ranks[0] != len(dot.result) or ranks[1] > max(ranks[2:]):
+            return None
         dtypes = {self._facts[value].dtype for value in operands}
         last = end.producer()
         if last is None or len(dtypes) > 1 or not {*dtypes, self._facts[end].dtype} <= FLOAT_TYPES:
@@ -211,9 +215,13 @@ class CosineFinder:
         from_end = span.stop == len(labels)
         if any(self._facts[side.operand.value].is_rank_doubtful for side in sides):
             # Then the node must not depend on the rank.
-            if labels != b.operand.labels or a.from_end is None or a.from_end != b.from_end:
+            if (
+                labels != b.operand.labels
+                or dot.from_end is None
+                or {a.from_end, b.from_end} != {dot.from_end}
+            ):
                 return None
-            from_end = a.from_end
+            from_end = dot.from_end
         axes = tuple(axis - len(labels) * from_end for axis in span)
         keepdims = int(len(dot.result) >= len(labels))
         sum_epsilon, min_norm, norm_epsilon = a.epsilons

@@ -30,6 +30,7 @@ class Dot(NamedTuple):
     a: Operand
     b: Operand
     result: Labels
+    from_end: bool | None = None  # whether a ReduceSum's axes are negative
 
     @property
     def summed(self) -> set[Hashable]:
@@ -55,6 +56,7 @@ def read_dot(node: ir.Node, a: ir.Value, b: ir.Value, facts: Facts) -> Dot | Non
     if 0 in ranks:
         return None
     terms: Sequence[Sequence[Hashable]]
+    from_end = None
     if node.op_type == "ReduceSum":
         every, given = product_labels(max(ranks)), node.attributes.get_ints("axes", [])
         axes = facts[node.inputs[1]].ints if len(node.inputs) > 1 and node.inputs[1] else given
@@ -65,14 +67,16 @@ def read_dot(node: ir.Node, a: ir.Value, b: ir.Value, facts: Facts) -> Dot | Non
         summed = {every[axis] for axis in axes} or set(every)
         keep = node.attributes.get_int("keepdims", 1)
         kept = [None if axis in summed else axis for axis in every if keep or axis not in summed]
-        terms = [every, every, kept]
+        terms, from_end = [every, every, kept], max(axes) < 0 if axes else None
     elif node.op_type == "Einsum":
         terms = einsum_labels(node.attributes.get_string("equation", ""), ranks)
     else:
         batch = product_labels(max(0, max(ranks) - 2))
         row, column = ("i" * (ranks[0] > 1)), ("j" * (ranks[1] > 1))
         terms = [(*batch, *row, "k"), (*batch, "k", *column), (*batch, *row, *column)]
-    return Dot(labelled(a, terms[0], facts), labelled(b, terms[1], facts), tuple(terms[2]))
+    return Dot(
+        labelled(a, terms[0], facts), labelled(b, terms[1], facts), tuple(terms[2]), from_end
+    )
 
 
 def sources(operand: Operand, facts: Facts) -> Iterator[Operand]:
@@ -97,8 +101,8 @@ def sources(operand: Operand, facts: Facts) -> Iterator[Operand]:
         in_order = (label for label, size in zip(labels, after.shape, strict=True) if size != 1)
         labels = tuple(None if size == 1 else next(in_order) for size in before.shape)
     elif node.op_type not in CASTS:
-        sizes = zip(before.shape[::-1], after.shape[::-1], strict=False)
-        if any(old != 1 and likely(old) != likely(new) for old, new in sizes):
+        sizes = enumerate(before.shape, start=-len(before.shape))
+        if not all(size == 1 or _keeps_length(node, axis, facts) for axis, size in sizes):
             return
     yield from sources(labelled(source, labels, facts), facts)
 
@@ -106,11 +110,19 @@ def sources(operand: Operand, facts: Facts) -> Iterator[Operand]:
 def repeated_rows(x: ir.Value, axes: Sequence[int], facts: Facts) -> ir.Node | None:
     """The Expand or Tile that makes x, if it leaves the normalised axes as they are."""
     node = made_by(x, "Expand", "Tile")
-    before, after = (facts[node.inputs[0]].shape, facts[x].shape) if node else (None, None)
-    if node is None or before is None or after is None or facts[x].is_rank_doubtful:
+    if node is None or None in (facts[node.inputs[0]].shape, facts[x].shape):
         return None
+    is_kept = not facts[x].is_rank_doubtful and all(_keeps_length(node, a, facts) for a in axes)
+    return node if is_kept else None
+
+
+def _keeps_length(move: ir.Node, axis: int, facts: Facts) -> bool:
+    if move.op_type == "Tile":
+        repeats = facts[move.inputs[1]].data
+        return repeats is not None and repeats[axis] == 1
+    before, after = (facts[value].shape or () for value in (move.inputs[0], move.outputs[0]))
     padded = (1,) * (len(after) - len(before)) + before
-    return node if all(likely(padded[axis]) == likely(after[axis]) for axis in axes) else None
+    return likely(padded[axis]) == likely(after[axis])
 
 
 def is_equivalent(dot: Dot, other: Dot, facts: Facts) -> bool:

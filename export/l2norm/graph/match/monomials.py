@@ -11,7 +11,7 @@ from l2norm.graph.match.norms import Norm
 from l2norm.graph.match.rules import FLOAT_TYPES, Tracer
 from l2norm.graph.nodes import CASTS, made_by
 
-_MAX_DEPTH = 8
+_MAX_DEPTH = 10
 _LARGEST = 3.4e38  # exporters write this for "no upper bound"
 
 
@@ -59,7 +59,9 @@ class Monomial:
         return values if all(self.powers[value] == 1 for value in values) else []
 
 
-def read_monomial(value: ir.Value, facts: Facts, tracer: Tracer, depth: int = 0) -> Monomial:
+def read_monomial(
+    value: ir.Value, facts: Facts, tracer: Tracer, depth: int = 0, is_top: bool = True
+) -> Monomial:
     """It looks inside the value's own node, and inside earlier ones only if they hold a norm."""
     form, leaf = tracer.forms.get(value), Monomial(powers={value: 1})
     if isinstance(form, Norm) and not form.factors and form.coefficient > 0:
@@ -70,13 +72,13 @@ def read_monomial(value: ir.Value, facts: Facts, tracer: Tracer, depth: int = 0)
     copy = made_by(value, "Identity", *CASTS)
     node = copy or made_by(value, "Clip", "Div", "Max", "Mul", "Pow", "Reciprocal", "Sqrt")
     is_cast_sum = copy and copy.inputs[0] and made_by(copy.inputs[0], "ReduceSum")
-    if node is None or depth > _MAX_DEPTH or (depth and form is None and not is_cast_sum):
+    if node is None or depth > _MAX_DEPTH or not (is_top or form or is_cast_sum):
         return leaf
     if copy and facts[node.inputs[0]].dtype not in FLOAT_TYPES:
         return leaf
     inputs = [operand for operand in node.inputs[: 1 if copy else None] if operand is not None]
     # Copies at the top do not count, so that a product behind a Cast is still looked into.
-    parts = [read_monomial(v, facts, tracer, depth + bool(depth or not copy)) for v in inputs]
+    parts = [read_monomial(v, facts, tracer, depth + 1, is_top and bool(copy)) for v in inputs]
     result: Monomial | None = parts[0]
     if node.op_type in ("Div", "Mul"):
         result = parts[0] * parts[1] ** (1 if node.op_type == "Mul" else -1)

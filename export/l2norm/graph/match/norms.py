@@ -19,7 +19,7 @@ _FLOAT32_MAX, _FLOAT64_MAX = 3.4e38, 1.79e308
 MAX_FACTORS = 4
 TEST_MISUSED = "a test of the norm is used in another formula"
 MEAN = other_formula("the squares are averaged, as in RMSNorm and LayerNorm")
-DIFFERENT_NORMS = "it combines two different norms"
+DIFFERENT_NORMS = "it combines two different norms, in a form that CosineSimilarity cannot take"
 
 
 @dataclass(frozen=True, slots=True)
