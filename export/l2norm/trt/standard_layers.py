@@ -57,11 +57,14 @@ class StandardLayers(Expansion):
 
     def _forward(self, x: ir.Value, scale: ir.Value | None = None) -> list[ir.Value]:
         row = self._measure(x)
-        return [self._scaled(self._normalised(x, row), scale, row)]
+        return [self._times_scale(self._normalised(x, row), scale, row)]
 
     def _gradient(self, dy: ir.Value, x: ir.Value, scale: ir.Value | None = None) -> list[ir.Value]:
         op, row, (dy_unit, _) = self._op, self._measure(x), self._squares(dy)
-        y, upstream = self._normalised(x, row), self._scaled(self._over(dy, dy_unit), scale, row)
+        y, upstream = (
+            self._normalised(x, row),
+            self._times_scale(self._over(dy, dy_unit), scale, row),
+        )
         products = op("Mul", upstream, self._over(x, row.unit))
         projection = op("Div", self._sum(products), self._or(row.norm, math.inf))
         if row.is_clamped is not None:
@@ -136,7 +139,7 @@ class StandardLayers(Expansion):
     def _sum_of_squares(self, x: ir.Value) -> ir.Value:
         return self._sum(self._op("Mul", x, x))
 
-    def _scaled(self, value: ir.Value, scale: ir.Value | None, row: _Row) -> ir.Value:
+    def _times_scale(self, value: ir.Value, scale: ir.Value | None, row: _Row) -> ir.Value:
         if scale is None:
             return value
         if Style.SCALE_BROADCASTS not in self._style:
