@@ -21,9 +21,10 @@ def first_cause(error: BaseException) -> BaseException:
 @contextmanager
 def failing_to(action: str, path: Path, *kinds: type[Exception]) -> Iterator[None]:
     """Name the file in an OSError, and in errors of these other kinds."""
+    caught: tuple[type[Exception], ...] = (OSError, *kinds)
     try:
         yield
-    except (OSError, *kinds) as error:
+    except caught as error:
         cause = getattr(error, "strerror", None) or error
         raise L2NormError(f"cannot {action} {str(path)!r}: {cause}") from error
 

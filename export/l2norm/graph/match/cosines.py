@@ -30,7 +30,7 @@ from l2norm.graph.match.scales import Match
 from l2norm.graph.nodes import CASTS, count_readers, in_order, made_by, stash_type
 
 _DOTS = ("Einsum", "MatMul", "ReduceSum")
-_SQUARES = Style.STORES_SQUARES | Style.SQUARES_BY_MUL
+_SQUARES = Style.STORES_SQUARES | Style.SQUARES_BY_MUL | Style.IS_ONE_OPERATOR
 
 
 @dataclass(frozen=True)
@@ -152,6 +152,8 @@ class CosineFinder:
         style = sides[0].style & sides[1].style & _SQUARES | Style.RANKS_AGREE
         if len(outer.norms) > 1 or Style.SQUARES_BY_MUL in style:
             style |= Style.MULTIPLIES_A_BY_B
+        if Style.IS_ONE_OPERATOR in style and total.op_type == "ReduceSum":
+            style |= Style.SCALES_BY_MUL
         plan = self._node_for(dot, sides, min_product, style)
         # A MatMul with a constant table is at its fastest already: runtimes normalise that at load.
         is_folded = plan and self._facts[plan.dot.a.value].is_constant
