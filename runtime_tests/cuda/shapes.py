@@ -1,13 +1,24 @@
 """Shapes that reach each row of the launch table in plugin/cuda/plan.cc."""
 
+import dataclasses
 import itertools
 
+from l2norm import spec
 from runtime_tests.parity.cases import EPSILON_FORMS, SCALES, Case
 
 # Lengths in packs. Each leaves the last pack or chunk of its table row part full.
 _CONTIGUOUS = (2, 7, 13, 29, 61, 97, 255, 300, 769, 2048, 2500, 8300)
 _ACROSS = (3, 7, 15, 30, 33, 100, 256, 300, 700, 2100)
 _STRIDED = (3, 5, 16, 20, 60, 140, 530)
+
+
+@dataclasses.dataclass(frozen=True)
+class WithEpsilon(Case):
+    value: float = 0
+
+    @property
+    def attributes(self):
+        return spec.Attributes(self.axes, **{self.form: self.value})
 
 
 def _shapes(pack):

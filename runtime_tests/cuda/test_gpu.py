@@ -1,11 +1,14 @@
-"""What only hardware can show: streams, graph capture and very large tensors."""
+"""What only hardware can show: streams, graph capture, Triton's code and very large tensors."""
 
 import pytest
 import torch
 
 from l2norm import reference, spec
 from l2norm.torch import normalize
+from runtime_tests.parity.backends import pytorch
 from runtime_tests.parity.backends.cuda import why_no_gpu
+from runtime_tests.parity.cases import Case
+from runtime_tests.parity.measure import DIRECTIONS, assert_promise_kept
 
 DEVICE = "cuda"
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(bool(why_no_gpu()), reason=str(why_no_gpu()))]
@@ -48,6 +51,14 @@ def test_a_captured_graph_replays_on_new_values(shape):
         tensor.normal_()
     graph.replay()
     torch.testing.assert_close(captured, step(*inputs), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("type_name", ["float32", "bfloat16"])
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_the_contract_holds_under_torch_compile(type_name, direction):
+    backend = pytorch.Compiled()
+    backend.device = DEVICE
+    assert_promise_kept(backend, [Case(type_name, (9, 301), (1,), "min_norm", "each")], direction)
 
 
 @pytest.mark.parametrize("shape", [(2**24 + 3, 128, 1), (1, 16, 2**27 + 8)], ids=str)

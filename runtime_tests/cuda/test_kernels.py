@@ -12,7 +12,7 @@ import pytest
 
 from l2norm import L2NormError, native, reference, spec
 from runtime_tests.cuda import calls, emulation
-from runtime_tests.cuda.shapes import table_cases
+from runtime_tests.cuda.shapes import WithEpsilon, table_cases
 from runtime_tests.native import hosts
 from runtime_tests.parity import values
 from runtime_tests.parity.backends.c_abi import problem_of
@@ -129,15 +129,6 @@ def test_every_element_and_scale_at_its_own_exponent(kernels, type_name, shape):
         for exponent in (-high // 4, 0, high // 4):
             moderate = np.ldexp(rng.standard_normal(shape), exponent).astype(case.dtype)
             assert_contract(kernels, case, dy, moderate, scale)
-
-
-@dataclasses.dataclass(frozen=True)
-class WithEpsilon(Case):
-    value: float = 0
-
-    @property
-    def attributes(self):
-        return spec.Attributes(self.axes, **{self.form: self.value})
 
 
 @every_type

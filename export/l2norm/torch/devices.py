@@ -13,6 +13,8 @@ from l2norm.native import Problem, check, cpu, cuda
 
 _TORCH_LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
 _HUGE_PAGE = 2 << 20
+# A100, H100 and B200, with their kin. Most other GPUs run float64 at 1/32 of the rate or less.
+_FAST_AT_FLOAT64 = (8, 0), (9, 0), (10, 0)
 
 
 def _address(tensor: Tensor | None) -> int | None:
@@ -52,6 +54,14 @@ def gpu_has_kernel(device: torch.device) -> bool:
         return False
     with torch.cuda.device(device):
         return cuda.why_unavailable() is None
+
+
+def has_fast_float64(x: Tensor) -> bool:
+    """Whether x is on a GPU where float64 arithmetic keeps up with memory."""
+    if not x.is_cuda or torch.version.hip:
+        return False
+    gpu = torch.cuda.get_device_properties(x.device)
+    return (gpu.major, gpu.minor) in _FAST_AT_FLOAT64
 
 
 def _launch_on_gpu(

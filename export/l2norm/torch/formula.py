@@ -1,4 +1,4 @@
-"""The operators in PyTorch's own ops: for devices with no kernel, and for higher derivatives."""
+"""The operators in PyTorch's own ops: for other devices, higher derivatives and the compiler."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+# Keeps 1 / d² finite. Only a row of zeros has a smaller d, and its gradient overflows either way.
+_SMALLEST_D = 1e-150
 
 
 class _Rows(NamedTuple):
@@ -27,6 +30,19 @@ def _exponent(tensor: Tensor, axes: Sequence[int], at_least: float = 0.0) -> Ten
     return peak.clamp(limits.tiny, limits.max / 4).log2().floor().masked_fill(peak == 0, 0)
 
 
+def _solve(
+    squares: Tensor, min_norm: Tensor | float, norm_epsilon: Tensor | float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """n, d and constant_d. An n of 0 is given as 1, and a d of 0 as infinity."""
+    zero = squares == 0
+    # The root is kept away from 0, where its derivative would turn a masked 0 into NaN.
+    root = squares.masked_fill(zero, 1).sqrt()
+    n = root.masked_fill(zero, 0)
+    clamped = n < min_norm
+    d = torch.where(clamped, min_norm, n) + norm_epsilon
+    return root, d.masked_fill(d == 0, math.inf), clamped | zero
+
+
 def _measure(
     x: Tensor, axes: Sequence[int], sum_epsilon: float, min_norm: float, norm_epsilon: float
 ) -> _Rows:
@@ -37,13 +53,7 @@ def _measure(
 
     x = x / unit
     squares = x.square().sum(list(axes), keepdim=True) + (root_epsilon / unit).square()
-    zero = squares == 0
-    # The root is kept away from 0, where its derivative would turn a masked 0 into NaN.
-    root = squares.masked_fill(zero, 1).sqrt()
-    n = root.masked_fill(zero, 0)
-    clamped = n < min_norm / unit
-    d = torch.where(clamped, min_norm / unit, n) + norm_epsilon / unit
-    return _Rows(x, root, d.masked_fill(d == 0, math.inf), clamped | zero, exponent)
+    return _Rows(x, *_solve(squares, min_norm / unit, norm_epsilon / unit), exponent)
 
 
 def spread_shape(scale: Sequence[int], x: Sequence[int], axes: Sequence[int]) -> list[int]:
@@ -57,6 +67,27 @@ def forward(x: Tensor, scale: Tensor | None, axes: Sequence[int], *epsilons: flo
     y = rows.x / rows.d
     if scale is not None:
         y = y * scale.reshape(spread_shape(scale.shape, x.shape, axes))
+    return y.to(x.dtype)
+
+
+def forward_in_float64(
+    x: Tensor,
+    scale: Tensor | None,
+    axes: Sequence[int],
+    sum_epsilon: float,
+    min_norm: float,
+    norm_epsilon: float,
+) -> Tensor:
+    """For a narrower x: one sum that a compiler can fuse, within the kernels' bounds.
+
+    No square of such a value leaves float64's range, so no pass has to find the row's peak.
+    """
+    wide = x.double()
+    squares = wide.square().sum(list(axes), keepdim=True) + sum_epsilon
+    d = _solve(squares, min_norm, norm_epsilon)[1]
+    y = wide * d.clamp_min(_SMALLEST_D).reciprocal()
+    if scale is not None:
+        y = y * scale.double().reshape(spread_shape(scale.shape, x.shape, axes))
     return y.to(x.dtype)
 
 

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
 from l2norm import spec
-from l2norm.torch import formula, internals, kernels
+from l2norm.torch import devices, formula, internals, kernels
 from l2norm.torch.kernels import Attributes
 
 _ATTRIBUTES = ", ".join(["int[] axes", *(f"float {name}" for name in spec.EPSILONS)])
@@ -77,10 +77,19 @@ def _differentiable(
     return run(x, scale, attributes)
 
 
+def _is_better_fused(x: Tensor) -> bool:
+    """Under `torch.compile`, a kernel would cost its neighbours a trip through the GPU's memory."""
+    is_compiled = is_dynamo_compiling() and not is_exporting()
+    return is_compiled and x.dtype != torch.float64 and devices.has_fast_float64(x)
+
+
 def normalize(x: Tensor, scale: Tensor | None, attributes: Attributes) -> Tensor:
     """`torch.ops.l2norm.normalize`, with less fixed cost."""
     if internals.is_plain(x, scale):
         return _differentiable(kernels.forward, x, scale, attributes)
+    if _is_better_fused(x):
+        kernels.check_operands(x, scale, *attributes)
+        return formula.forward_in_float64(x, scale, *attributes)
     return FORWARD(x, scale, *attributes)
 
 
