@@ -27,6 +27,44 @@ class Fragment {
     if constexpr (kBackward) Load(batch.dy, dy_);
   }
 
+  // The share of a ragged row that starts at `position`, which may lie anywhere in a pack.
+  // Elements from `end` on are zero. Write needs whole packs that are aligned in the output.
+  __device__ __forceinline__ Fragment(const Batch<T>& batch, const Plan& plan, int64_t row,
+                                      int position, int end)
+      : batch_(batch),
+        plan_(plan),
+        vectors_(true),
+        position_(position),
+        offset_(batch.ContiguousOffset(row) + position),
+        limit_(row < batch.rows ? end - position : 0) {
+    const bool is_aligned = limit_ % kSize == 0 && Pack<T>::Misalignment(batch.x, offset_) == 0 &&
+                            (!kBackward || Pack<T>::Misalignment(batch.dy, offset_) == 0);
+    if (is_aligned) {
+      Load(batch.x, x_);
+      if constexpr (kBackward) Load(batch.dy, dy_);
+      return;
+    }
+    const bool has_neighbours =
+        batch.first_row + row > 0 && batch.first_row + row + 1 < batch.problem.outer;
+    if (has_neighbours) {
+      LoadStraddling(batch.x, x_);
+      if constexpr (kBackward) LoadStraddling(batch.dy, dy_);
+#pragma unroll
+      for (int k = 0; k < kPacks; ++k) {
+        if (Limit(k) <= 0 || Limit(k) >= kSize) continue;
+        x_[k].Truncate(Limit(k));
+        if constexpr (kBackward) dy_[k].Truncate(Limit(k));
+      }
+      return;
+    }
+#pragma unroll
+    for (int k = 0; k < kPacks; ++k) {
+      const int64_t offset = offset_ + k * plan.pack_stride;
+      x_[k] = Pack<T>::Gather(batch.x + offset, 1, 1, Limit(k));
+      if constexpr (kBackward) dy_[k] = Pack<T>::Gather(batch.dy + offset, 1, 1, Limit(k));
+    }
+  }
+
   // Calls report(r, partials) with this thread's part of the moments of each of its rows.
   template <bool kScaled, class Report>
   __device__ __forceinline__ void Measure(const Report& report) const {
@@ -177,6 +215,21 @@ class Fragment {
     for (int k = 0; k < kPacks; ++k, source += plan_.pack_stride) {
       packs[k] = Gather(source, plan_.element_stride, k);
     }
+  }
+
+  // Cuts each pack out of the two aligned ones that it straddles. Those reach into the rows before
+  // and after, which another block may be overwriting, but their elements are dropped.
+  __device__ __forceinline__ void LoadStraddling(const T* tensor, Pack<T> (&packs)[kPacks]) const {
+    const int first = Pack<T>::Misalignment(tensor, offset_);
+    const T* source = tensor + offset_ - first;
+    Pack<T> next[kPacks];
+#pragma unroll
+    for (int k = 0; k < kPacks; ++k, source += plan_.pack_stride) {
+      packs[k] = Vector(source, k);
+      next[k] = Vector(source + kSize, k);
+    }
+#pragma unroll
+    for (int k = 0; k < kPacks; ++k) packs[k] = Pack<T>::Straddling(packs[k], next[k], first);
   }
 
   __device__ __forceinline__ Pack<T> Vector(const T* source, int k) const {

@@ -149,8 +149,11 @@ class Job {
                                 At<Moments<T, kBackward>>(workspace, moments_),
                                 At<Factors<T>>(workspace, factors_)};
     const bool resident = call.vectors && plan_.chunks == 1;
-    const auto kernel =
+    auto kernel =
         plan_.layout == Layout::kAcross ? TileKernel<true>(resident) : TileKernel<false>(resident);
+    if constexpr (sizeof(T) == 2) {
+      if (plan_.layout == Layout::kRagged) kernel = RaggedKernel<T, kBackward>;
+    }
     const auto launch = [&](Phase phase) {
       call.phase = phase;
       stream.Launch(kernel, call, dim3(CeilDiv(batch.rows, plan_.tile_rows), plan_.splits),

@@ -32,6 +32,11 @@ class alignas(kPackBytes) Pack {
  public:
   static constexpr int kSize = kPackBytes / sizeof(T);
 
+  // How many elements lie between the last 16-byte boundary and tensor[offset].
+  __device__ __forceinline__ static int Misalignment(const T* tensor, int64_t offset) {
+    return static_cast<int>((reinterpret_cast<uintptr_t>(tensor) / sizeof(T) + offset) % kSize);
+  }
+
   // The intrinsics keep the compiler from splitting a 128-bit access. __ldg would not do: it is
   // for memory that no thread writes, and the output may lie over an input.
   __device__ __forceinline__ static Pack Load(const T* source) {
@@ -56,6 +61,38 @@ class alignas(kPackBytes) Pack {
       }
     }
     return pack;
+  }
+
+  // Of the 16-bit elements of two packs in a row, those that start at index `first`.
+  // Selects move the words, since an index that varies would put them in local memory.
+  __device__ __forceinline__ static Pack Straddling(const Pack& low, const Pack& high, int first) {
+    static_assert(kPaired);
+    Word words[2 * kWords];
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      words[w] = low.words_[w];
+      words[kWords + w] = high.words_[w];
+    }
+#pragma unroll
+    for (int w = 0; w < kWords + 2; ++w) words[w] = (first & 4) != 0 ? words[w + 2] : words[w];
+#pragma unroll
+    for (int w = 0; w < kWords + 1; ++w) words[w] = (first & 2) != 0 ? words[w + 1] : words[w];
+    Pack pack;
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      const uint64_t both = uint64_t{words[w + 1]} << 32 | words[w];
+      pack.words_[w] = static_cast<Word>(both >> ((first & 1) * 16));
+    }
+    return pack;
+  }
+
+  // Zeroes the 16-bit elements from index `count` on.
+  __device__ __forceinline__ void Truncate(int count) {
+    static_assert(kPaired);
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      if (count <= 2 * w + 1) words_[w] &= count <= 2 * w ? 0 : 0xffffU;
+    }
   }
 
   __device__ __forceinline__ static Pack Filled(T element) {
@@ -102,8 +139,9 @@ class alignas(kPackBytes) Pack {
  private:
   static constexpr bool kPaired = sizeof(T) == 2;
   using Word = std::conditional_t<kPaired, uint32_t, T>;
+  static constexpr int kWords = kPackBytes / sizeof(Word);
 
-  Word words_[kPackBytes / sizeof(Word)];
+  Word words_[kWords];
 };
 
 }  // namespace l2norm::cuda

@@ -20,9 +20,10 @@ enum class Layout : uint8_t {
   kContiguous,  // inner is 1: a pack runs along its row
   kAcross,      // inner is a whole number of packs: a pack holds one element of several rows
   kStrided,     // any other inner: a pack is gathered from along its row
+  kRagged,      // as kContiguous, for 16-bit rows of one chunk that end inside a pack
 };
 
-// Depends on the type, length and inner alone, so a row's bits do not depend on its neighbours.
+// Depends on neither outer nor any address, so a row's bits do not depend on its neighbours.
 struct Plan {
   int table_row;
   Layout layout;

@@ -50,6 +50,25 @@ class Tile {
     if (any_needs_care) RedoCarefully();
   }
 
+  // Packs are counted from the row's start for the sums, so that their order does not depend on an
+  // address. They are then fetched again from the cache, counted from the output's first boundary.
+  __device__ __forceinline__ void RunRagged() {
+    const Batch<T>& batch = call_.batch;
+    const int64_t row = RowOf(team_);
+    const auto length = static_cast<int>(batch.problem.length);
+    const int position = member_ * Share::kSize;
+    Measure(Share(batch, plan_, row, position, length), true);
+
+    const int misalignment = Pack<T>::Misalignment(batch.out, batch.ContiguousOffset(row));
+    const int begin = (Share::kSize - misalignment) % Share::kSize;
+    const int end = length - (length - begin) % Share::kSize;
+    Share aligned(batch, plan_, row, begin + position, end);
+    const bool any_needs_care = FinishMeasuring(Phase::kWhole);
+    Write(aligned);
+    WriteEnds(row, begin, end);
+    if (any_needs_care) RedoCarefully();
+  }
+
   // One loop serves both passes, so that the unrolled loads are compiled once. The second pass
   // runs backwards: it starts on the chunk that is still in registers, then takes the warmest.
   __device__ __forceinline__ void RunGeneral() {
@@ -102,6 +121,28 @@ class Tile {
       fragment.template Apply<true>(factors_of);
     }
     fragment.Write();
+  }
+
+  // The elements of a ragged row that lie before `begin` or from `end` on.
+  __device__ __forceinline__ void WriteEnds(int64_t row, int begin, int end) const {
+    const Batch<T>& batch = call_.batch;
+    const Factors<T> solved = factors()[Slot(0)];
+    if (row >= batch.rows || batch.out == nullptr || solved.needs_care()) return;
+    const Real<T> scale = batch.scale == nullptr ? 1 : static_cast<Real<T>>(*batch.scale);
+    const int count = static_cast<int>(batch.problem.length) - (end - begin);
+#pragma unroll 1
+    for (int i = member_; i < count; i += 1 << plan_.team_log2) {
+      const int64_t offset = batch.ContiguousOffset(row) + (i < begin ? i : i + end - begin);
+      const auto x = static_cast<Real<T>>(batch.x[offset]);
+      // These must round as Fragment::Result does.
+      if constexpr (kBackward) {
+        const Real<T> upstream = static_cast<Real<T>>(batch.dy[offset]) * scale;
+        batch.out[offset] =
+            static_cast<T>(std::fma(-x, solved.projection, upstream) * solved.inverse);
+      } else {
+        batch.out[offset] = static_cast<T>(x * (solved.inverse * scale));
+      }
+    }
   }
 
   // Sums over the team's lanes in this warp, and adds that to the warp's entry for the row.
@@ -192,6 +233,13 @@ template <class T, bool kBackward, bool kAcross>
 __global__ void __launch_bounds__(kBackward ? 768 : 1024, 1)
     ResidentKernel(const __grid_constant__ TileCall<T, kBackward> call) {
   Tile<T, kBackward, kAcross>(call).RunResident();
+}
+
+// The gradient has twice as many loads in flight here, and would spill with 80 registers.
+template <class T, bool kBackward>
+__global__ void __launch_bounds__(kBackward ? 640 : 1024, 1)
+    RaggedKernel(const __grid_constant__ TileCall<T, kBackward> call) {
+  Tile<T, kBackward, false>(call).RunRagged();
 }
 
 // Loops and gathers need more registers, and would spill under the same bound.

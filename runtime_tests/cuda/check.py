@@ -27,7 +27,7 @@ SANITIZER = [
     "--launch-timeout=0",  # Importing PyTorch can outlast its wait for the first CUDA call.
     "--report-api-errors=no",  # Libraries probe with calls that may fail. The tests check ours.
 ]
-KERNEL_TESTS = "runtime_tests/cuda/test_kernels.py"
+KERNEL_TESTS = ["runtime_tests/cuda/test_kernels.py", "runtime_tests/cuda/test_ragged_rows.py"]
 OTHER_TESTS = [
     "runtime_tests/cuda/test_gpu.py",
     "runtime_tests/parity/test_parity.py",
@@ -37,7 +37,8 @@ OTHER_TESTS = [
 
 def parts(folder):
     """Name -> its commands, and the seconds that they may take. Ten minutes in all."""
-    sanitized = [*PYTEST, KERNEL_TESTS, "-k", "(every_row and bfloat16) or alignment or split_rows"]
+    chosen = "((every_row or ragged) and bfloat16) or alignment or split_rows"
+    sanitized = [*PYTEST, *KERNEL_TESTS, "-k", chosen]
     options = ["-DL2NORM_CPU=OFF", "-DL2NORM_CUDA=ON", "-DCMAKE_CUDA_FLAGS=-lineinfo"]
     return {
         "build": (
@@ -48,7 +49,7 @@ def parts(folder):
             ],
             120,
         ),
-        "tests": ([REQUIRE_GPU, [*PYTEST, KERNEL_TESTS, *OTHER_TESTS]], 120),
+        "tests": ([REQUIRE_GPU, [*PYTEST, *KERNEL_TESTS, *OTHER_TESTS]], 120),
         "memcheck": ([REQUIRE_GPU, [*SANITIZER, "--tool=memcheck", *sanitized]], 60),
         "racecheck": ([REQUIRE_GPU, [*SANITIZER, "--tool=racecheck", *sanitized]], 60),
         "benchmark": (

@@ -139,6 +139,7 @@ void RunBlock() {
 }  // namespace
 
 int64_t integer_shuffles = 0;
+int64_t pack_stores = 0;
 
 uint64_t Exchange(uint64_t value, int mask) {
   Require(mask < kWarp, "a shuffle reaches outside its warp");
@@ -202,6 +203,8 @@ void emulator_pretend(int capability, int driver_age) {
 void emulator_limit_blocks(unsigned count) { emulator::max_blocks = count; }
 
 int64_t emulator_take_integer_shuffles() { return std::exchange(emulator::integer_shuffles, 0); }
+
+int64_t emulator_take_pack_stores() { return std::exchange(emulator::pack_stores, 0); }
 
 int emulator_table_size() { return l2norm::cuda::LaunchTableSize(); }
 int emulator_table_row(const l2norm_problem* problem) {

@@ -37,6 +37,9 @@ bool Barrier(bool vote);
 // Only the careful path shuffles integers, so this shows whether it ran.
 extern int64_t integer_shuffles;
 
+// The number of 128-bit stores.
+extern int64_t pack_stores;
+
 }  // namespace emulator
 
 inline void __syncthreads() { emulator::Barrier(false); }
@@ -55,7 +58,10 @@ Value __shfl_xor_sync(unsigned /*all lanes*/, Value value, int mask) {
 
 // uint4 is aligned to 16 bytes, so the alignment sanitizer faults where a GPU would.
 inline uint4 __ldca(const uint4* source) { return *source; }
-inline void __stwb(uint4* target, uint4 value) { *target = value; }
+inline void __stwb(uint4* target, uint4 value) {
+  ++emulator::pack_stores;
+  *target = value;
+}
 // NOLINTEND(bugprone-reserved-identifier)
 
 template <class Call>
