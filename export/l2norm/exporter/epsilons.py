@@ -47,7 +47,7 @@ def _dtype(value: ir.Value) -> int | None:
 
 @contextmanager
 def recording_epsilons(model: ir.Model) -> Iterator[None]:
-    """Around fusing: note the epsilons that `verify` may find missing from a stock export.
+    """Wrap the fusing in this, to record for `verify` the epsilons that a stock export may lose.
 
     They are read from the captured graph, so one that fusing made up is not recorded.
     """
@@ -113,7 +113,7 @@ def _loses_guard(node: ir.Node) -> bool:
 
 
 class _Widener:
-    """Gives each value after a lost guard a float32 twin, which only a division goes on to use."""
+    """Recomputes in float32 the values between a lost guard and its division, as their "twins"."""
 
     def __init__(self, model: ir.Model) -> None:
         self._names = Names(model)

@@ -7,7 +7,7 @@ from l2norm import spec
 from l2norm.exporter.epsilons import true_scalar
 from l2norm.graph import add_functions
 
-# Operator -> the constant that makes it do nothing, and how near the optimiser takes for equal.
+# Operator -> the constant that makes it do nothing, and the optimiser's tolerance around that.
 _TAKEN_FOR_NEUTRAL = {
     "Add": (0, 1.1e-8),
     "Sub": (0, 1.1e-8),

@@ -27,7 +27,7 @@ def is_installed(file: str) -> bool:
 
 
 def is_model_code(file: str) -> bool:
-    """A model may also come from an installed package."""
+    """Whether the file may hold a model: any but Python's, PyTorch's and our own."""
     is_pythons = file.startswith((_STANDARD, "<frozen")) and "-packages" + os.sep not in file
     return not (is_pythons or file.startswith((_OURS, _PYTORCHS, "<eval_with_key")))
 

@@ -54,7 +54,7 @@ def _same(first: Any, second: Any) -> bool:
 
 
 class Snapshot:
-    """Each value under a path such as `model.head.calls`, and the way to put it back."""
+    """Records each value under a path such as `model.head.calls`, and can restore them all."""
 
     def __init__(self, roots: Mapping[str, Any], weights: Iterable[Tensor]) -> None:
         self._weights = set(map(id, weights))
@@ -188,7 +188,7 @@ class Snapshot:
         return ((f"{path}.{name}", value) for name, value in before.items())
 
     def _variables(self, function: types.FunctionType) -> Members:
-        """Of an installed function, such as a decorator's wrapper, only the functions it wraps."""
+        """The values that a function can reach. For an installed one, only what it wraps."""
         code, scope = function.__code__, function.__globals__
         is_own = not is_installed(code.co_filename)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):

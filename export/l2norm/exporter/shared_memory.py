@@ -1,4 +1,4 @@
-"""In a graph, each weight has memory of its own. One tensor under two names is one weight."""
+"""Finds weights that share memory, which a graph cannot. One tensor under two names is fine."""
 
 import itertools
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""PyTorch records the user's file paths and source lines in an export. Files get shared."""
+"""Removes the user's file paths and source lines from an export, since files get shared."""
 
 import onnx_ir as ir
 

@@ -56,7 +56,7 @@ def _import(where: str) -> ModuleType:
     if not where.endswith(".py"):
         sys.path.insert(0, str(Path.cwd()))
         return importlib.import_module(where)
-    # By its path, since its name may be taken or may be no module's name.
+    # Import by path, since the file's name may be taken or may not be a valid module name.
     sys.path.insert(0, str(Path(where).resolve().parent))
     specification = importlib.util.spec_from_file_location(_FILE_MODULE, where)
     assert specification is not None
@@ -93,7 +93,7 @@ def _refuse_other_formats(file: BinaryIO) -> None:
 
 
 def _refuse_pickled_payloads(file: BinaryIO) -> None:
-    """Those that PyTorch would open without going through torch.load."""
+    """Refuse the pickles that PyTorch would open without going through torch.load."""
     file.seek(0)
     with PT2ArchiveReader(file) as archive:
         for name in archive.get_file_names():

@@ -22,7 +22,7 @@ def restored(mapping: MutableMapping[str, Any]) -> Iterator[None]:
 
 
 def same_random_numbers() -> AbstractContextManager[None]:
-    """Afterwards, PyTorch draws again the numbers that were drawn inside."""
+    """Restore PyTorch's random generators at the end."""
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     return torch.random.fork_rng(gpus, device_type="cuda")
 

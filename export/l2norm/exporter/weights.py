@@ -20,7 +20,7 @@ def hold(exported: ir.Model, model: Any) -> Held:
         value = copies[0] if copies else ir.val(names[0], contents.dtype, tensor.shape)
         for copy in copies[1:]:
             copy.replace_all_uses_with(value, replace_graph_outputs=True)
-        # The model's own, since tracing moves running statistics. Complex ones are stored as real.
+        # Tracing moves running statistics, so take the model's. Complex ones keep their real form.
         held[value] = value.const_value if value.const_value and tensor.is_complex() else contents
         value.const_value, value.name = None, names[0]
         graph.inputs.append(value)
@@ -30,7 +30,7 @@ def hold(exported: ir.Model, model: Any) -> Held:
 
 
 def _make_constant(graph: ir.Graph, initializer: ir.Value) -> None:
-    """What is left is no weight, though the matcher would take a float initializer for one."""
+    """Make it a Constant node, since the matcher would take a float initializer for a weight."""
     del graph.initializers[str(initializer.name)]
     constant = ir.val(initializer.name, type=initializer.type, shape=initializer.shape)
     node = ir.node("Constant", [], {"value": initializer.const_value}, outputs=[constant])

@@ -42,7 +42,7 @@ def check_size(nodes: int, nesting: int) -> None:
 
 
 def _check_limits(model: ir.Model) -> None:
-    """Each function is measured once, so calls that multiply are refused without following them."""
+    """Measure each function once, so that nested calls are refused without being expanded."""
     functions = {function.identifier(): function for function in user_functions(model)}
     measured: dict[ir.OperatorIdentifier, tuple[int, int]] = {}
 

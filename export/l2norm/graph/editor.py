@@ -14,7 +14,7 @@ from l2norm.graph.quantised import keep_out_of_8_bits
 
 
 class Editor:
-    """Works backwards, so that one sweep both rewrites and removes."""
+    """Visits the nodes last to first, so one sweep rewrites them and removes what is unused."""
 
     def __init__(self, model: ir.Model, facts: Facts) -> None:
         self.facts = facts
@@ -54,7 +54,7 @@ class Editor:
         return node.outputs[0]
 
     def arrange(self, operand: Operand, labels: Sequence[Hashable]) -> ir.Value:
-        """The operand with its axes at these labels, and axes of length 1 at the others."""
+        """Put the operand's axes in the order of `labels`, with length 1 for any that it lacks."""
         value, own = operand
         wanted = tuple(label if label in operand.axes else None for label in labels)
         if own == wanted:
@@ -89,7 +89,7 @@ class Editor:
         node.graph.remove(node)
 
     def _unshadow(self, graph: ir.Graph, outer: ChainMap[str | None, None]) -> None:
-        """A body may reuse an outer value's name, and our node in it may now need that value."""
+        """Rename a body's values that hide outer ones, which our node there may need to read."""
         names = outer.new_child()
         for value in (*graph.inputs, *graph.initializers.values()):
             if value.name in outer:

@@ -5,7 +5,7 @@ The same code writes the local functions, whose attributes are references, and t
 
 Other tools inline the function and then rewrite it. ONNX Runtime's quantiser computes each Add and
 Mul in 8 bits, which would ruin a sum of squares, and a float16 converter narrows whatever lies
-between two nodes. So the forward formula has those risks only where the user's own chain had them.
+between two nodes. So the forward formula takes those risks only where the user's own chain did.
 """
 
 import math
@@ -24,7 +24,7 @@ from l2norm.graph.nodes import node_dtype
 STYLE = "fallback_style"  # the attribute that holds a node's Style
 _AXES_INPUT_OPSET = 18
 
-# log2 of a bound under every norm that the stash type can compute, other than 0. Clamping to it
+# log2 of a number below every nonzero norm that the stash type can compute. Clamping to it
 # turns a zero row into zeros without a test for zero, and changes no other row.
 ZERO_GUARD_LOG2 = {ir.DataType.FLOAT: -75, ir.DataType.DOUBLE: -538}
 # The same for a norm that is summed in float64 and then rounded to float32.
@@ -63,9 +63,9 @@ def _as_attribute(name: str, source: ir.Attr) -> ir.Attr:
 
 
 class Expansion:
-    """Writes one formula that serves all of `callers`, without the steps that none of them needs.
+    """Writes one formula for all the nodes in `callers`, leaving out steps that none needs.
 
-    `attributes` are those of the one caller, or references to a function's.
+    `attributes` are a single caller's own, or references to the attributes of a local function.
     """
 
     def __init__(
@@ -136,7 +136,7 @@ class Expansion:
         )
 
     def _is_one_operator(self) -> bool:
-        """LpNormalization has one axis, which cannot refer to our list of them, and no epsilon."""
+        """Whether LpNormalization serves all callers: it has no epsilon, and one fixed axis."""
         axes, *others = (node.attributes["axes"].value for node in self._callers)
         return (
             Style.IS_ONE_OPERATOR in self._style
@@ -163,7 +163,7 @@ class Expansion:
         op, has_min_product = self._op, self._is_used("min_product")
         if self._is_one_operator() and not has_min_product:
             return self._sum(self._scaled(self._lp_normalization(a), self._lp_normalization(b)))
-        # Where every caller clamps the product, its chain had this Mul, and no norm needs a guard.
+        # If all callers clamp the product, their chains had a Mul too, and no norm needs a guard.
         is_clamped = self._all_exceed_zero(["min_product"])
         bound = self._lower_bound(needs_guard=not is_clamped)
         d_a, d_b = (self._denominator(self._norm(x, self._style), bound) for x in (a, b))
@@ -225,7 +225,7 @@ class Expansion:
         )
 
     def _lower_bound(self, *, needs_guard: bool = True, narrows: bool = False) -> ir.Value | None:
-        """min_norm, raised to the zero guard if some caller has nothing else to keep d above 0."""
+        """min_norm, or at least the zero guard if a caller has no epsilon to keep d above 0."""
         min_norm = self._epsilon("min_norm") if self._is_used("min_norm") else None
         if not needs_guard or self._all_exceed_zero(spec.EPSILONS):
             return min_norm
@@ -255,7 +255,7 @@ class Expansion:
         return self._reshape(op("Slice", flat, self._ints(0), op("ReduceProd", target)), target)
 
     def _sum_like(self, terms: ir.Value, scale: ir.Value) -> ir.Value:
-        """Sum to S's shape through a view as (any, S's size, inner), which has fixed axes."""
+        """Sum the terms to S's shape. Viewed as (outer, S's size, inner), the axes are fixed."""
         op, shape, one = self._op, self._op("Shape", terms), self._ints(1)
         rank = op("Shape", shape)
         after_axes = op("Add", op("ReduceMax", op("Mod", self._axes(), rank)), one)
@@ -295,7 +295,7 @@ class Expansion:
         return self._op("Constant", value_ints=list(values))
 
     def _epsilon(self, name: str) -> ir.Value:
-        """A constant if the callers agree: other tools can convert that once it is inlined."""
+        """A constant if all callers share the value, since converters can retype a constant."""
         value, *others = {node.attributes[name].value for node in self._callers}
         if value is None or others:
             return self._widen(self._op("Constant", value_float=self._attributes[name]))

@@ -118,7 +118,7 @@ def save_export(model: ir.Model, path: Path, *, external_data: bool) -> None:
         weights = _place_weights(model, path, external_data)
         interim = _write(model, path, scratch, weights, reuse=False)
         if interim and interim != (final := Path(f"{path}.data")):
-            with suppress(OSError, L2NormError):  # without hard links, the free name stays
+            with suppress(OSError, L2NormError):  # with no hard links, keep the interim name
                 os.link(interim, scratch / "weights")
                 _stage_model(model, weights, final, scratch)
                 publish((scratch / "weights", final), (scratch / "model", path))
@@ -167,7 +167,7 @@ def _place_weights(model: ir.Model, path: Path, external_data: bool | None) -> l
 def _write(
     model: ir.Model, path: Path, scratch: Path, weights: Sequence[tensors.Slot], *, reuse: bool
 ) -> Path | None:
-    """Returns the weights file that it made. With `reuse`, one with the same bytes will do."""
+    """Returns the new weights file, if any. With `reuse`, an identical file is used instead."""
     if not weights:
         publish((_stage_model(model, [], path, scratch), path))
         return None
@@ -178,12 +178,12 @@ def _write(
             publish((_stage_model(model, weights, name, scratch), path))
             return None
     staged_model = _stage_model(model, weights, name, scratch)
-    sync(staged)  # Slow, so it comes first: a kill must not leave the name taken by an empty file.
+    sync(staged)  # Do the slow part first, so that a kill is unlikely to leave an empty file.
     name.touch(path.stat().st_mode & 0o666 if path.exists() else 0o666, exist_ok=False)
     try:
         publish((staged, name), (staged_model, path))
     finally:
-        # Once the staged model is gone it is in place, even if an interrupt arrives just then.
+        # If the staged model is still here, it was not published, so nothing reads these weights.
         if staged_model.exists():
             name.unlink()
     return name

@@ -77,7 +77,7 @@ def _serialised_functions(model: ir.Model) -> list[onnx.FunctionProto]:
 
 
 def _note_broadcast(node: ir.Node, survey: Survey) -> None:
-    """A scaled node that has no style yet may still spare its fallback the reshaping of S."""
+    """If a scaled node has no style and its S broadcasts, let its fallback skip the reshape."""
     if node.op_type == spec.SCALED_FORWARD and STYLE not in node.attributes:
         x, scale = (survey.facts[value] for value in node.inputs)
         with suppress(MismatchError):
@@ -114,7 +114,7 @@ def _sort(model: ir.Model) -> None:
 
 
 def _survey(model: ir.Model, trainable: bool, report: Report) -> Survey:
-    """Match, after any change that the matches turn out to need."""
+    """Find the matches, first raising the opset or inlining functions if they need that."""
     survey = Survey(model, trainable)
     if standard_opset(model) < MIN_OPSET and (survey.matches or survey.dots or our_nodes(model)):
         raise_opset(model, MIN_OPSET)

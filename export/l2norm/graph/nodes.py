@@ -79,7 +79,7 @@ def reads_contents(node: ir.Node, position: int) -> bool:
 
 
 def count_readers(value: ir.Value) -> int:
-    """How many need the value's contents."""
+    """How many nodes and graph outputs need the value's contents."""
     return value.is_graph_output() + sum(reads_contents(*use) for use in value.uses())
 
 
@@ -144,7 +144,7 @@ def our_nodes(model: ir.Model) -> list[ir.Node]:
 
 
 def set_inputs(node: ir.Node, inputs: Sequence[ir.Value | None]) -> None:
-    """In place, so that the node and its outputs keep their names and uses."""
+    """Change the inputs in place, so that the node and its outputs keep their names and uses."""
     node.resize_inputs(len(inputs))
     for position, value in enumerate(inputs):
         node.replace_input_with(position, value)

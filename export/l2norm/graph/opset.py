@@ -24,7 +24,7 @@ def standard_opset(model: ir.Model) -> int:
 
 
 def _import_everywhere(model: ir.Model, opset: int) -> None:
-    """A function may have imported another opset, but only if its operators are alike in both."""
+    """Safe for functions: ONNX lets one import another opset only if its operators are the same."""
     for imports in opset_imports(model):
         imports["ai.onnx" if "ai.onnx" in imports else ""] = opset
 
@@ -53,7 +53,7 @@ def raise_opset(model: ir.Model, least: int) -> None:
     opset = standard_opset(model)
     if opset < MIN_OPSET:
         _convert_to_min_opset(model, opset)
-    # From 13 to 15, operators only gain types and attributes, but for this one.
+    # From 13 to 15, operators only gain types and attributes, except BatchNormalization.
     if opset < 14 <= least:
         for node in all_nodes(model):
             if node.op_type == "BatchNormalization" and len(node.outputs) > 1:

@@ -1,4 +1,4 @@
-"""Keeps a quantised model's results as they were, when a rewrite leaves a tensor one reader.
+"""Keeps a quantised model's results the same when a rewrite leaves a tensor with only one reader.
 
 ONNX Runtime runs the MatMul or Conv in front of a QuantizeLinear in 8 bits only if the tensors
 there have one reader each, and a chain reads its input twice. On x86 without VNNI the 8-bit kernels
@@ -25,7 +25,7 @@ def keep_out_of_8_bits(released: Iterable[ir.Value], names: Names) -> None:
         held = reader.inputs[0]
         if held is None or len(held.uses()) != 1 or held.producer() is None:
             continue
-        # A uint8 pair is fused however many read the DequantizeLinear.
+        # In uint8, ONNX Runtime uses 8 bits however many nodes read the DequantizeLinear.
         if reader.op_type == "QuantizeLinear" or _is_int8(held):
             reader.prepend(names.give(ir.node("Size", [held]), f"{held.name}_second_reader"))
 

@@ -128,7 +128,7 @@ class Rewriter:
         return arrange(Operand(product, (*batch, row, column)), dot.result)
 
     def _redirect_shape_readers(self, match: Match) -> None:
-        """The unscaled outputs are going, and x has their shape and type."""
+        """Point nodes that read only the shape or type of a removed, unscaled output at x."""
         absorbed = match.absorbed
         while absorbed is not None:
             for user, position in absorbed.uses():

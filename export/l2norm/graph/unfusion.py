@@ -35,7 +35,7 @@ def unfuse_model(
 ) -> Report:
     """Unfuse in place. The report's sites are the nodes that were replaced.
 
-    `form_of` says how to write each node. One for which it gives None stays, without its function.
+    `form_of` says how to write each node. If it gives None, the node stays but loses its function.
     """
     check_model(model)
     report = Report()

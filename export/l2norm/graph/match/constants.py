@@ -39,7 +39,7 @@ FOLDABLE = frozenset(_ARITHMETIC) | _KEEP_VALUES | _REARRANGE | CASTS | {"Consta
 
 
 def working_array(array: np.ndarray, dtype: ir.DataType) -> np.ndarray:
-    """Floats are held as doubles and not rounded to 16 bits, so an epsilon outlives that cast."""
+    """Hold floats as doubles, so that an epsilon survives a cast to 16 bits."""
     if array.dtype == object:
         return array
     if dtype == ir.DataType.FLOAT:
@@ -109,7 +109,7 @@ def _cast(array: np.ndarray, dtype: ir.DataType) -> np.ndarray | None:
     if is_symbolic(array):
         return array if dtype in (ir.DataType.INT32, ir.DataType.INT64) else None
     result = working_array(array, dtype)
-    # Truncating is not safe here: the model rounds on the way, and we do not.
+    # Do not truncate to an integer: the model's rounded float may truncate to another one.
     return result if dtype.is_floating_point() or (result == array).all() else None
 
 
@@ -121,7 +121,7 @@ def evaluate(
     dtype: ir.DataType,
     shape: Sequence[int] | None,
 ) -> np.ndarray | None:
-    """A node's value, if it can be had. With no shape: the value of every element alike."""
+    """A node's value, or None. If `shape` is None, the one value that all its elements share."""
     first, known = inputs[0], [array for array in inputs if array is not None]
     result: np.ndarray | None
     try:

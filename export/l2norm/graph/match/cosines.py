@@ -78,7 +78,7 @@ class CosineFinder:
         self._trainable = trainable
 
     def find(self, graph: ir.Graph) -> Iterator[tuple[ir.Node, Cosine | AllPairs]]:
-        """It goes backwards, so that it meets the last node of each formula first."""
+        """Search the graph backwards, so as to meet the last node of each formula first."""
         done: set[ir.Node] = set()
         for node in reversed(list(in_order(graph))):
             if not node.outputs or node in done:
@@ -216,7 +216,7 @@ class CosineFinder:
             return None
         from_end = span.stop == len(labels)
         if any(self._facts[side.operand.value].is_rank_doubtful for side in sides):
-            # Then the node must not depend on the rank.
+            # The rank may be stale, so the node's axes must not depend on it.
             if (
                 labels != b.operand.labels
                 or dot.from_end is None
@@ -237,7 +237,7 @@ class CosineFinder:
     # A matrix product
 
     def _all_pairs(self, dot: Dot, is_divided: bool) -> AllPairs | None:
-        """For a sum of products that pairs rows by broadcasting, if a norm has a part in it."""
+        """Plan a MatMul for a sum of products that broadcasts rows and involves a norm."""
         (a, first), (b, second) = (self._before_repeating(side, dot) for side in (dot.a, dot.b))
         own = Dot(a, b, dot.result)
         facts = [self._facts[side.value] for side in (a, b)]

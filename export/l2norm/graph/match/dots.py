@@ -126,7 +126,7 @@ def _keeps_length(move: ir.Node, axis: int, facts: Facts) -> bool:
 
 
 def is_equivalent(dot: Dot, other: Dot, facts: Facts) -> bool:
-    """Whether `other`, whose operands may be repeated less, has every axis at its full length."""
+    """Whether `other` broadcasts to the same sizes as `dot`, though it may skip an Expand."""
 
     def lengths(operand: Operand) -> list[Dim]:
         sizes = dict(zip(operand.labels, facts[operand.value].shape or (), strict=True))

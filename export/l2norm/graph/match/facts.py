@@ -54,7 +54,7 @@ class Fact:
     fill: float | None = None  # the value of every element, if they are all alike
     is_constant: bool = False
     shape_of: "Fact | None" = None  # set on the whole result of a Shape node
-    is_rank_doubtful: bool = False  # it rests on value_info
+    is_rank_doubtful: bool = False  # the rank comes from value_info, which may be stale
 
     @property
     def ints(self) -> list[int] | None:
@@ -88,7 +88,7 @@ def _tensor_type(value: ir.Value) -> _Inferred:
 
 
 def is_unnamed(dim: Dim | None) -> bool:
-    """Whether a size has no name but the one that we gave it."""
+    """Whether a size has only a name that we made up."""
     return dim is None or (isinstance(dim, str) and dim.startswith("#"))
 
 
@@ -375,7 +375,7 @@ def _elements(fact: Fact) -> np.ndarray | None:
 
 
 def _operand(fact: Fact, result: ir.DataType) -> np.ndarray | None:
-    """A 16-bit value that is widened again has been rounded, unless that would lose an epsilon."""
+    """The contents, rounded to 16 bits if a node widens them. Tiny epsilons are not rounded."""
     if fact.data is None or fact.dtype not in _HALVES or result in _HALVES:
         return _elements(fact)
     held = constants.rounded(fact.data, fact.dtype)

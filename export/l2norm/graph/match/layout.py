@@ -90,7 +90,7 @@ class Layout:
         return Layout(self.x, self.x_shape, tuple(axes))
 
     def long(self, sources: Iterable[int]) -> tuple[int, ...]:
-        """These axes of x, without those of length 1, which may be anywhere."""
+        """These axes of x, without those of length 1, whose position does not matter."""
         return tuple(source for source in sources if self.x_shape[source] != 1)
 
     def _need_rank(self) -> None:
@@ -127,7 +127,7 @@ class Layout:
         return self.reduce(_left_out(first, result), keep=False)
 
     def spread(self, equation: str, position: int, other_rank: int) -> "Layout":
-        """The layout for a Mul that does what an Einsum does with this operand and another."""
+        """The layout that this operand would need if its Einsum were written as a Mul."""
         ranks = [other_rank] * 2
         ranks[position] = len(self.axes)
         *terms, result = einsum_labels(equation, ranks)
@@ -253,7 +253,7 @@ class Layout:
         return summed.issuperset(self.long(axis.sources) or axis.sources)
 
     def spell(self, span: range, came_from_end: bool | None) -> tuple[int, ...]:
-        """The `axes` attribute. Unless the rank is certain, it counts as the chain did."""
+        """The `axes` attribute. If the rank is in doubt, count from the same end as the chain."""
         rank = len(self.axes)
         from_end = span.stop == rank if self.has_rank else span.start >= _ANY_RANK // 2
         if self.x.is_rank_doubtful and came_from_end is not None:

@@ -1,6 +1,6 @@
 """Notices a tensor that is divided by its own norm, in forms that the matcher cannot follow.
 
-It proves nothing and rewrites nothing. It only sees to it that the report lists such a division.
+This is only a guess, so nothing is rewritten. The division is just listed in the report.
 """
 
 from typing import NamedTuple
@@ -36,7 +36,7 @@ class _Trail(NamedTuple):
 
 
 class Lookout:
-    """Give it the nodes in topological order."""
+    """Follows squares to a division. Give it the nodes in topological order."""
 
     def __init__(self, facts: Facts) -> None:
         self._facts = facts

@@ -50,7 +50,7 @@ def stored_epsilons(norm: Norm, stash: ir.DataType) -> list[float]:
 
 
 class Matcher:
-    """Give it the nodes in topological order."""
+    """Finds the last node of each chain. Give it the nodes in topological order."""
 
     def __init__(self, facts: Facts, tracer: Tracer, trainable: bool) -> None:
         self.refusals: dict[ir.Node, str] = {}
@@ -77,7 +77,7 @@ class Matcher:
         return match
 
     def _passed_on(self, step: Step) -> Match | None:
-        """A scale may still be taken in after a node that does nothing."""
+        """Carry a match through a node that does nothing, so that a later scale can join it."""
         if step.op_type != "Identity" and step.op_type not in CASTS:
             return None
         match = self._read_only_by(step, step.inputs[0])
@@ -93,7 +93,7 @@ class Matcher:
         return match if self._count_readers(y) == 1 else None
 
     def note_existing(self, node: ir.Node, values: Attributes) -> None:
-        """One of our nodes may still take in the scale that follows it."""
+        """Record one of our nodes, so that a scale that follows it can be fused into it."""
         x, y = node.inputs[0], node.outputs[0]
         layout, dtype = self._tracer.view(x).layout, self._facts[y].dtype
         with naming(node):
@@ -181,7 +181,7 @@ class Matcher:
             yield from self._products(candidate, depth - 1)
 
     def _note_other_numerator(self, node: ir.Node, step: Step) -> None:
-        """`a / norm(x)` is worth a refusal, unless `a` turns out to be a scale."""
+        """List `a / norm(x)` as left unfused, unless `a` turns out to be a scale."""
         form = self._tracer.forms.get(step.output)
         factors = form.factors if isinstance(form, Norm) else ()
         if (
@@ -233,7 +233,7 @@ class Matcher:
         return match
 
     def _is_cheaper_on_norm(self, factor: ir.Value, norm: Norm, match: Match) -> bool:
-        """After our node, a factor with one value for each row would cost a pass of its own."""
+        """Whether the factor has one value a row, and would cost another pass after our node."""
         shape, rank = self._facts[factor].shape, len(match.layout.axes)
         if factor not in norm.factors or any(axis.is_repeated for axis in norm.layout.axes):
             return False

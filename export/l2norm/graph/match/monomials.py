@@ -62,7 +62,7 @@ class Monomial:
 def read_monomial(
     value: ir.Value, facts: Facts, tracer: Tracer, depth: int = 0, is_top: bool = True
 ) -> Monomial:
-    """It looks inside the value's own node, and inside earlier ones only if they hold a norm."""
+    """Expand the node that makes the value, and earlier nodes only if they hold a norm."""
     form, leaf = tracer.forms.get(value), Monomial(powers={value: 1})
     if isinstance(form, Norm) and not form.factors and form.coefficient > 0:
         key = Denominator(form.layout.x, form.epsilons)

@@ -179,7 +179,7 @@ class Norm:
 
 @dataclass(frozen=True, slots=True)
 class Threshold:
-    """`weight` where norm < bound, or where it is not, and 0 elsewhere. Bound 0 means norm == 0."""
+    """A mask of `weight` and 0 from norm < bound or its opposite. Bound 0 tests norm == 0."""
 
     layout: Layout
     norm: Norm

@@ -2,7 +2,7 @@
 
 
 class MismatchError(Exception):
-    """A chain is not the operator's formula. The message is a cause, or a reason from below."""
+    """A chain is not the operator's formula. The message is a bare cause or a whole reason."""
 
 
 def other_formula(cause: str) -> str:
@@ -16,7 +16,7 @@ def fixable(cause: str, remedy: str) -> str:
 
 
 def with_advice(reason: str) -> str:
-    """A bare cause becomes a whole reason."""
+    """Add "Nothing to do" to a bare cause. A whole reason, ending in a full stop, is kept."""
     return reason if reason.endswith(".") else f"{reason}. It runs as before. Nothing to do."
 
 

@@ -54,7 +54,7 @@ def _holds_exactly(wide: ir.DataType | None, narrow: ir.DataType | None) -> bool
 
 
 class Tracer:
-    """Give it the nodes in topological order."""
+    """Works out how each value depends on a norm. Give it the nodes in topological order."""
 
     def __init__(self, facts: Facts, function_graphs: Container[ir.Graph]) -> None:
         self._facts = facts
@@ -174,7 +174,7 @@ class Tracer:
         return None
 
     def _expanded(self, step: Step) -> Sequence[int | str | None] | None:
-        """An Expand's target. A size that is computed, such as h // 2, has only the file's name."""
+        """An Expand's target shape. A computed size, such as h // 2, takes the file's name."""
         target, result = self._target(step.inputs[1]), self._facts[step.output].shape
         if target is None or result is None:
             return result if target is None else target

@@ -64,6 +64,6 @@ class Match:
         return replace(self, scales=(*self.scales, value))._if_safe()
 
     def _if_safe(self) -> "Match | None":
-        """A product of scales can leave float16's range where the scaled result does not."""
+        """None if there are too many scales. In float16, even a product of two may overflow."""
         most = 1 if self.dtype == ir.DataType.FLOAT16 else MAX_FACTORS
         return self if len(self.scales) + (self.coefficient != 1) <= most else None

@@ -28,7 +28,7 @@ _SHARED_NORM = "something else reads its norm, so one node would add work"
 
 
 def _is_parameter(initializer: ir.Value, tensor: ir.TensorProtocol) -> bool:
-    """All floats may be trained, but for those that the exporter marks as constants."""
+    """Any float initializer may be trained, unless the exporter marked it as a constant."""
     is_marked = initializer.metadata_props.get(INPUT_KIND) == "CONSTANT_TENSOR"
     return tensor.dtype.is_floating_point() and not is_marked
 
@@ -43,7 +43,7 @@ def _resolve(node: ir.Node, bound: Attributes) -> dict[str, Any]:
 
 @contextmanager
 def _blaming(node: ir.Node, model: ir.Model) -> Iterator[None]:
-    """The rules assume what ONNX requires of each operator. Its checker says who is at fault."""
+    """If a rule crashes, ask ONNX's checker whether the node is invalid, and report that."""
     try:
         yield
     except L2NormError:
@@ -80,13 +80,13 @@ class Survey:
         self.refusals = self._matcher.refusals
         self.ambiguous: set[ir.Function] = set()  # their calls need different rewrites
         self._walk(model.graph, {}, None)
-        if not trainable:  # where the gradient node makes up for a second sum
+        if not trainable:  # in training, the gradient node saves more than a second sum costs
             self._leave_shared_norms()
         finder = CosineFinder(self.facts, self._tracer, self._matcher.normalised, trainable)
         self.dots = dict(finder.find(model.graph))
 
     def _leave_shared_norms(self) -> None:
-        """Our node would sum the squares a second time, which is slower than the chain."""
+        """Leave a chain whose norm is used elsewhere: our node would sum the squares again."""
         ends: dict[Fact | None, set[ir.Node]] = defaultdict(set)
         for node, match in self.matches.items():
             ends[match.reduction].add(node)
@@ -116,7 +116,7 @@ class Survey:
             else:
                 with _blaming(node, self._model):
                     match = self._visit(node, _resolve(node, bound))
-                    if function is None:  # whose shapes would depend on the call
+                    if function is None:  # in a function, the shapes would depend on the call
                         match = self._before_repeating(node) or match
                 if match:
                     self.matches[node] = match
