@@ -25,20 +25,10 @@ from l2norm.exporter import weights
 from l2norm.graph import Refusal, fuse_model, our_nodes, read_attributes
 from l2norm.torch import internals, normalize, ops
 from l2norm.torch.internals import tree_leaves, tree_map_only, version
+from l2norm.training.step.all_pairs import AllPairs
 
 Operand = tuple[int, int]  # which call, and which of its floating-point tensors
 Recipe = Callable[[dict[Operand, Tensor]], Tensor]
-
-
-def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
-    shape = torch.broadcast_shapes(x1.shape, x2.shape)
-    dim = dim % len(shape) - len(shape)
-
-    def unit(x: Tensor) -> Tensor:
-        is_whole = x.dim() >= -dim and x.shape[dim] == shape[dim]
-        return normalize(x if is_whole else x.expand(shape), dim=dim, eps=eps)
-
-    return (unit(x1) * unit(x2)).sum(dim)
 
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
@@ -58,8 +48,6 @@ def _fill_diagonal(x: Tensor, fill_value: float, wrap: bool = False) -> Tensor:
 
 # Calls that hide a normalisation from the matcher, or a change from the trace.
 _SPELLED_OUT: dict[Any, Callable[..., Any]] = {
-    torch.nn.functional.normalize: normalize,
-    torch.cosine_similarity: _cosine_similarity,
     internals.weight_norm: _weight_norm,
     Tensor.fill_diagonal_: _fill_diagonal,
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
@@ -102,14 +90,15 @@ class _NumberedCalls(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.call = -1
+        self._replacements = {**_SPELLED_OUT, **AllPairs().replacements}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if get_proxy_mode() is None or func == _GRAD_FN:  # the tracer's or a hook's bookkeeping
             return func(*args, **kwargs or {})
         self.call += 1
-        func = _SPELLED_OUT.get(func, func)
+        run = self._replacements.get(func, func)
         args, kwargs = tree_map_only(Tensor, self.seen_as, (args, kwargs or {}))
-        return self.handle(func, lambda: func(*args, **kwargs), _floats(args, kwargs))
+        return self.handle(func, lambda: run(*args, **kwargs), _floats(args, kwargs))
 
     def seen_as(self, tensor: Tensor) -> Tensor:
         return tensor
