@@ -60,6 +60,7 @@ def recording_epsilons(model: ir.Model) -> Iterator[None]:
     }
     on_norms = {scalar for node, scalar in guards.items() if _clamps_one_norm(node)}
     tiny = {scalar for scalar in guards.values() if scalar < _SMALLEST_HALF}
+    on_squares = {scalar for node, scalar in guards.items() if not _guards_a_root(node)}
     yield
     for node in our_nodes(model):
         kept = [
@@ -69,7 +70,7 @@ def recording_epsilons(model: ir.Model) -> Iterator[None]:
                 math.isclose(guard, value**power, rel_tol=1e-6)
                 # The stock TorchScript export moves a cosine's clamp, whatever its size.
                 for guard in (on_norms if name == "min_norm" else tiny)
-                for power in ((1, 2) if name in spec.CLAMPS else (1,))
+                for power in ((1, 2) if name in spec.CLAMPS and guard in on_squares else (1,))
             )
         ]
         if kept:
@@ -83,6 +84,11 @@ def recording_epsilons(model: ir.Model) -> Iterator[None]:
     }
     if outside:
         model.metadata_props[spec.KEPT_EPSILONS] = " ".join(sorted(outside))
+
+
+def _guards_a_root(guard: ir.Node) -> bool:
+    values = (value for operand in guard.inputs for value in _through_casts(operand))
+    return any(made_by(value, "ReduceL2", "Sqrt") for value in values)
 
 
 def _clamps_one_norm(guard: ir.Node) -> bool:
