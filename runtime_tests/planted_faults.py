@@ -25,7 +25,8 @@ FAULTS = {
         "plugin/cpu/simd/pass.h",
         "moments.of[kSquares] = hn::MulAdd(values, values, moments.of[kSquares]);",
         "moments.of[kSquares] = hn::MulAdd(values, values, moments.of[kSquares]);"
-        "if constexpr (std::is_same_v<T, hwy::float16_t>) { T kept[Io::kCount];"
+        "if constexpr (std::is_same_v<T, hwy::float16_t> && std::is_same_v<Sum, Vector>) {"
+        "T kept[Io::kCount];"
         "Io::Store(moments.of[kSquares], kept, Whole{});"
         "moments.of[kSquares] = Io::Load(kept, Whole{}); }",
     ),
@@ -34,11 +35,16 @@ FAULTS = {
         "{kDy, kX}",
         "{kX, kDy}",
     ),
-    "no careful path": ("plugin/cpu/simd/kernel.cc", "i < factors.careful.count;", "i < 0;"),
+    "no careful path": ("plugin/cpu/simd/factors.h", "careful.Add(doubtful, first);", ""),
     "a careful row that is overwritten first": (
         "plugin/cpu/simd/kernel.cc",
-        "first = end + 1;",
-        "first = end;",
+        "write(first, done, true);",
+        "write(first, done, Pass::kWidens);",
+    ),
+    "a tile that runs past its batch": (
+        "plugin/cpu/small_slabs.cc",
+        "slab + 2 * kSide <= count",
+        "slab + kSide <= count",
     ),
     "a cosine that ignores min_product": (
         "plugin/core/formula.h",

@@ -10,7 +10,7 @@ target_include_directories(l2norm_highway SYSTEM INTERFACE "${HIGHWAY_INCLUDE_DI
 target_compile_definitions(l2norm_highway INTERFACE
   HWY_HEADER_ONLY HWY_COMPILE_ONLY_STATIC HWY_DISABLE_PCLMUL_AES HWY_DISABLED_TARGETS=HWY_ALL_SVE)
 
-add_library(l2norm_cpu STATIC careful_row.cc dispatch.cc scale_gradient.cc tasks.cc)
+add_library(l2norm_cpu STATIC careful_row.cc dispatch.cc scale_gradient.cc small_slabs.cc tasks.cc)
 target_link_libraries(l2norm_cpu PUBLIC l2norm_core PRIVATE l2norm_highway)
 
 # The same sources for each instruction set, each in its own namespace.

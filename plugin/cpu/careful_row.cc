@@ -48,11 +48,12 @@ Levelled Level(const Values& x, int64_t length, const Epsilons<double>& epsilons
   return {exponent, factor, {squares, Rescaled(epsilons, exponent)}};
 }
 
-template <class T>
-double ComputeCosine(const CosinePlan& plan, const void* a_row, const void* b_row) {
+}  // namespace
+
+double CarefulCosine(const CosinePlan& plan, const void* a_row, const void* b_row) {
   const auto reader = [](const void* row, int64_t step) {
     return [=](int64_t i) {
-      return static_cast<const Unaligned<T>*>(row)[i * step].template As<double>();
+      return static_cast<const Unaligned<double>*>(row)[i * step].As<double>();
     };
   };
   const auto a = reader(a_row, plan.a_step);
@@ -66,16 +67,15 @@ double ComputeCosine(const CosinePlan& plan, const void* a_row, const void* b_ro
       std::ldexp(plan.min_product, level_a.exponent + level_b.exponent));
 }
 
-template <class T>
-void Compute(const Call& call, int64_t offset, ScaleTotals totals) {
+void CarefulRow(const Call& call, int64_t offset, ScaleTotals totals) {
   const int64_t length = call.problem.length;
   const int64_t stride = call.problem.inner;
   const int64_t scale_stride = call.problem.scale_count > 1 ? 1 : 0;
   const auto read = [](const void* tensor, int64_t index) {
-    return static_cast<const Unaligned<T>*>(tensor)[index].template As<double>();
+    return static_cast<const Unaligned<double>*>(tensor)[index].As<double>();
   };
   const auto write = [&](int64_t i, double value) {
-    static_cast<Unaligned<T>*>(call.out)[offset + i * stride].Set(value);
+    static_cast<Unaligned<double>*>(call.out)[offset + i * stride].Set(value);
   };
   const auto x = [&](int64_t i) { return read(call.x, offset + i * stride); };
   const auto scale = [&](int64_t i) {
@@ -107,20 +107,6 @@ void Compute(const Call& call, int64_t offset, ScaleTotals totals) {
     // Last, because dx may lie over dy or x.
     write(i, std::ldexp(level_dx, x_exponent - dy_exponent - scale_exponent));
   }
-}
-
-}  // namespace
-
-void CarefulRow(const Call& call, int64_t offset, ScaleTotals totals) {
-  WithElementType(call.problem.type,
-                  [&](auto element) { Compute<decltype(element)>(call, offset, totals); });
-}
-
-double CarefulCosine(const CosinePlan& plan, const void* a, const void* b) {
-  double cosine = 0;
-  WithElementType(plan.type,
-                  [&](auto element) { cosine = ComputeCosine<decltype(element)>(plan, a, b); });
-  return cosine;
 }
 
 }  // namespace l2norm::cpu

@@ -1,4 +1,5 @@
-// The rare second path: one row at a time in float64, rescaled so that nothing leaves the range.
+// The careful path of float64, which has no wider type: one row at a time, rescaled so that nothing
+// leaves the range.
 #ifndef L2NORM_CPU_CAREFUL_ROW_H_
 #define L2NORM_CPU_CAREFUL_ROW_H_
 

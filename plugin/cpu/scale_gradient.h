@@ -3,11 +3,13 @@
 #ifndef L2NORM_CPU_SCALE_GRADIENT_H_
 #define L2NORM_CPU_SCALE_GRADIENT_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
 #include "cpu/call.h"
 #include "cpu/compensated_sum.h"
+#include "cpu/tasks.h"
 
 namespace l2norm::cpu {
 
@@ -38,6 +40,23 @@ class ScaleGradient {
   int64_t pitch_;
   std::vector<double> sums_;
 };
+
+inline int64_t WorthwhileTasks(const Call& call) {
+  const size_t bytes = ElementSize(call.problem.type) * (call.dy == nullptr ? 1 : 2);
+  return ElementCount(call.problem) / (kTaskBytes / static_cast<int64_t>(bytes));
+}
+
+// Shares out [0, blocks) to calls of run(first, end, totals), and stores dS if it is wanted.
+template <class Run>
+void RunSummingScale(const Call& call, int64_t blocks, const Run& run) {
+  const int64_t tasks = std::clamp<int64_t>(
+      WorthwhileTasks(call), 1, std::min({kMaxTasks, blocks, ScaleGradient::TaskLimit(call)}));
+  ScaleGradient dscale(call, tasks);
+  RunTasks(call.pool, tasks, [&](int64_t task) {
+    run(blocks * task / tasks, blocks * (task + 1) / tasks, dscale.Of(task));
+  });
+  dscale.Store();
+}
 
 }  // namespace l2norm::cpu
 

@@ -8,6 +8,10 @@
 
 namespace l2norm::cpu {
 
+// Less input than this is not worth waking a thread for.
+inline constexpr int64_t kTaskBytes = int64_t{128} << 10;
+inline constexpr int64_t kMaxTasks = 64;
+
 // Rounds to nearest and keeps subnormals while it lives, whatever the host has set on this thread.
 class DefaultFloatMode {
  public:

@@ -20,13 +20,21 @@ def every_tail(type_name):
     return [
         *_cases(type_name, [(1 + length % 19, length) for length in lengths]),
         *_cases(type_name, [(2, 1 + inner % 19, inner) for inner in range(2, 70)]),
-        *(Case(type_name, (rows, length)) for rows in (7, 137) for length in (16, 32, 64, 128)),
+        *(Case(type_name, (rows, length)) for rows in (7, 137) for length in (16, 32, 48, 64, 128)),
+        *small_slabs(type_name),
     ]
+
+
+def small_slabs(type_name):
+    """Shapes that are transposed in batches: whole tiles, ragged ones, and a short last batch."""
+    slabs = [(1, 1), (2, 1), (3, 1), (7, 1), (1, 2), (3, 2), (4, 4), (3, 17), (67, 3), (256, 2)]
+    return _cases(type_name, [(count, *slab) for slab in slabs for count in (8, 37, 100)])
 
 
 def threaded(type_name):
     """Several tasks, tiles or segments each, with and without a scale."""
     shapes = [(1500, 97), (1, 150_001), (9, 33_000), (2, 70, 1100), (1, 9001, 17), (9, 2100, 9)]
+    shapes += [(24_001, 3, 2)]
     return [Case(type_name, shape, (1,), "min_norm", scale) for shape in shapes for scale in SCALES]
 
 

@@ -19,6 +19,24 @@ def test_every_tail(instruction_set, type_name, direction):
     assert_promise_kept(CAbi(instruction_set), shapes.every_tail(type_name), direction, kinds)
 
 
+@pytest.mark.parametrize("type_name", ["float32", "float64", "bfloat16"])
+def test_both_sides_of_the_safe_range(instruction_set, type_name, direction):
+    """Enough rows of any magnitude to come close to every bound of the fast path."""
+    cases = [
+        Case(type_name, shape, (1,), form, scale)
+        for shape in [(3000, 9), (3, 9, 1000)]
+        for form in ["none", "min_norm", "norm_epsilon", "sum_epsilon"]
+        for scale in [None, "each"]
+    ]
+    assert_promise_kept(CAbi(instruction_set), cases, direction, ["any magnitude"])
+    assert_promise_kept(CAbi(instruction_set), cases[8:10], direction, ["zero rows", "not finite"])
+
+
+@pytest.mark.parametrize("shape", [(2, 70_001), (2, 1100, 9)], ids=str)
+def test_an_overflow_in_one_segment_is_not_taken_for_nan(type_name, direction, shape):
+    assert_promise_kept(WIDEST, [Case(type_name, shape, (1,))], direction, ["huge"])
+
+
 def test_tasks_tiles_and_segments(instruction_set, type_name, direction):
     backend = CAbi(instruction_set, hosts.thread_pool(2))
     assert_promise_kept(backend, shapes.threaded(type_name)[::2], direction, ["zero rows"])

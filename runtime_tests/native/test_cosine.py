@@ -55,6 +55,11 @@ def test_every_tail_and_every_broadcast(instruction_set, type_name):
     cosines.assert_contract(run, cosines.every_broadcast(type_name), ["zero rows"])
 
 
+def test_an_overflow_in_one_segment_is_not_taken_for_nan(type_name):
+    pairs = [Pair(type_name, shape, shape, (1,)) for shape in [(2, 70_001), (2, 300, 9)]]
+    cosines.assert_contract(WIDEST, pairs, ["huge"])
+
+
 def test_every_kind_of_value_on_either_side(instruction_set, type_name):
     run = cosines.kernel(instruction_set)
     kinds = itertools.product(values.KINDS, repeat=2)

@@ -89,6 +89,19 @@ def test_a_row_has_the_same_bits_whatever_its_neighbours(instruction_set, type_n
         assert first[0, :, 0].tobytes() == last[-1, :, -1].tobytes(), case
 
 
+@pytest.mark.parametrize("shape", [(200, 40, 1), (2, 11, 100), (100, 3, 2)], ids=str)
+def test_careful_rows_leave_their_neighbours_alone(instruction_set, type_name, direction, shape):
+    case = Case(type_name, shape, (1,), scale="each")
+    plain, mixed = values.make(case), hosts.with_careful_rows(case)
+    untouched = np.broadcast_to((plain[1] == mixed[1]).all(1, keepdims=True), shape).ravel()
+    alone, among = (
+        np.frombuffer(hosts.outputs(CAbi(instruction_set), case, direction, *on)[0], case.dtype)
+        for on in (plain, mixed)
+    )
+    assert 0.5 < untouched.mean() < 0.9
+    assert alone[untouched].tobytes() == among[untouched].tobytes()
+
+
 def test_threads_do_not_change_a_bit(type_name, direction):
     for case in shapes.threaded(type_name):
         tensors = values.make(case)

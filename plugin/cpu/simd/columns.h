@@ -15,11 +15,12 @@ class Columns {
  public:
   using Pass = PassType;
   using Element = typename Pass::Element;
+  static constexpr bool kSharesVectors = true;
   static constexpr int64_t kMaxRows = 1024;
   static constexpr int64_t kSegmentLength = 512;
 
   explicit Columns(const Call& call)
-      : pass_(call),
+      : pass_(call, kStreamedBytes),
         outer_(call.problem.outer),
         length_(call.problem.length),
         inner_(call.problem.inner),
@@ -55,10 +56,23 @@ class Columns {
                                                                  start);
   }
 
-  template <bool kStreams>
+  HWY_INLINE void MeasureCarefully(const Block block, const DoubtfulRows<kMaxRows>& /*careful*/,
+                                   BlockSums<kMaxRows, Pass::kMoments>& sums) const {
+    const Pass pass = pass_;
+    const int64_t inner = inner_;
+    WideSummation<Pass::kMoments>::Across(
+        block.count, length_, sums,
+        [&](auto& chain, int64_t row, int64_t position, auto extent, auto widen)
+            L2NORM_INLINE_LAMBDA {
+              pass.Accumulate(chain, block.offset + position * inner + row, extent,
+                              pass.ScaleAt(position), widen);
+            });
+  }
+
+  template <Writing kWriting>
   HWY_INLINE void Write(const Block& block, int64_t begin, int64_t end,
-                        const typename Pass::Work* inverses, const typename Pass::Work* projections,
-                        ScaleTotals totals) const {
+                        const FactorsView<typename Pass::Work> factors, ScaleTotals totals) const {
+    constexpr bool kStreams = kWriting == kStreamed;
     const Pass pass = pass_;
     const int64_t inner = inner_;
     const int64_t count = block.count;
@@ -78,15 +92,15 @@ class Columns {
       }
       pass.template WriteSpan<kStreams>(
           offset, count, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
-            next_tile != 0 ? pass.template PrefetchInputs<kL2>(offset + row + next_tile)
-                           : pass.template PrefetchInputs<kL1>(offset + row + near);
-            // Fetched for writing, since another thread's prefetch may have taken the line.
-            if constexpr (!kStreams) Prefetch<kL1, true>(pass.out, offset + row + near);
-            const Vector inverse = Lanes<Work>::Load(inverses + row, extent);
-            const Vector projection =
-                Pass::kBackward ? Lanes<Work>::Load(projections + row, extent) : inverse;
-            const Vector terms = pass.Write(offset + row, extent, inverse, projection, scale);
-            if (sums_dscale) dscale.Add(terms);
+            if constexpr (kPrefetches<decltype(extent)>) {
+              next_tile != 0 ? pass.template PrefetchInputs<kL2>(offset + row + next_tile)
+                             : pass.template PrefetchInputs<kL1>(offset + row + near);
+              // Fetched for writing, since another thread's prefetch may have taken the line.
+              if constexpr (!kStreams) Prefetch<kL1, true>(pass.out, offset + row + near);
+            }
+            const auto result = Apply<kWriting>(pass, offset + row, extent, factors, row, scale);
+            Io::Store(result.out, pass.out + offset + row, extent);
+            if (sums_dscale) dscale.Add(result.terms);
           });
       if (sums_dscale) {
         totals.Add(position * pass.scale_stride, hn::ReduceSum(kWide, dscale.lanes()));
@@ -94,15 +108,30 @@ class Columns {
     }
   }
 
-  HWY_NOINLINE WideMask ZeroRows(const Element* tensor, const Block& block, int64_t first) const {
-    const int64_t present = std::min(kWideLanes, block.count - first);
-    const auto* values = tensor + block.offset + first;
-    Vector bits = Pass::Zero();
-    for (int64_t i = 0; i < length_; ++i)
-      bits = hn::Or(bits, Io::Load(values + i * inner_, present));
-    uint8_t zero[8] = {};
-    hn::StoreMaskBits(Io::kTag, bits == Pass::Zero(), zero);
-    return hn::LoadMaskBits(kWide, zero);
+  template <class Test>
+  HWY_NOINLINE WideMask RowsWith(const Element* tensor, const Block& block, int64_t first,
+                                 WideMask asked, Test test, Searched& searched) const {
+    // A walk down the rows is slow, so one walk serves a whole group.
+    constexpr int64_t kGroup = 64;
+    const int64_t shift = first % kGroup;
+    const int64_t group = first - shift;
+    const uint64_t wanted = hn::BitsFromMask(kWide, asked) << shift;
+    uint64_t found = searched.found;
+    if (searched.first != group) {
+      found = 0;
+      const int64_t count = std::min(kGroup, block.count - group);
+      const Element* values = tensor + block.offset + group;
+      int64_t i = 0;
+      for (; i < length_ && (found & wanted) != wanted; ++i) {
+        Io::ForEach(0, count, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
+          const auto passed = test(Io::Load(values + i * inner_ + row, extent));
+          found |= hn::BitsFromMask(Io::kTag, passed) << row;
+        });
+      }
+      if (i == length_) searched = {group, found};
+    }
+    const uint8_t bits[8] = {static_cast<uint8_t>((found & wanted) >> shift)};
+    return hn::LoadMaskBits(kWide, bits);
   }
 
  private:
@@ -110,9 +139,38 @@ class Columns {
   using Work = typename Pass::Work;
   using Vector = typename Pass::Vector;
   static constexpr int64_t kRun = kRunTerms<Work>;
+  // Lower than for contiguous rows, because strided output is slow to fetch for writing.
+  static constexpr int64_t kStreamedBytes = int64_t{8} << 20;
   static constexpr int64_t kTileBytes = int64_t{256} << 10;
   static constexpr int64_t kNarrowestBytes = 1024;
   static constexpr int64_t kPrefetchedElements = 8192 / sizeof(Element);
+
+  // A careful row's neighbours keep the bits that they would have had without it.
+  template <Writing kWriting, class Extent>
+  static HWY_INLINE auto Apply(const Pass& pass, int64_t at, Extent extent,
+                               const FactorsView<Work>& factors, int64_t row, Vector scale) {
+    const Vector inverse = Lanes<Work>::Load(factors.inverse + row, extent);
+    const Vector projection =
+        Pass::kBackward ? Lanes<Work>::Load(factors.projection + row, extent) : inverse;
+    if constexpr (kWriting == kCareful) {
+      const auto careful = inverse < Pass::Zero();
+      if (!hn::AllFalse(Io::kTag, careful)) {
+        const auto load = [&](const double* wide) L2NORM_INLINE_LAMBDA {
+          return WidePair{hn::Load(kWide, wide + row), hn::Load(kWide, wide + row + kWideLanes)};
+        };
+        const WidePair inverses = load(factors.wide_inverse);
+        auto result =
+            pass.ApplyCarefully(at, extent, inverses,
+                                Pass::kBackward ? load(factors.wide_projection) : inverses, scale);
+        if (hn::AllTrue(Io::kTag, careful)) return result;
+        const auto plain = pass.Apply(at, extent, inverse, projection, scale);
+        result.out = hn::IfThenElse(careful, result.out, plain.out);
+        result.terms = hn::IfThenElse(careful, result.terms, plain.terms);
+        return result;
+      }
+    }
+    return pass.Apply(at, extent, inverse, projection, scale);
+  }
 
   // Equal tiles of whole cache lines.
   static int64_t TileWidth(int64_t length, int64_t inner) {

@@ -94,7 +94,7 @@ class CosineKernel {
       const Block block = BlockAt(index);
       for (int64_t segment = 0; segment < segments_; ++segment) {
         Measure(block, segment, segments_ == 1 ? sums : part);
-        if (segments_ > 1) MergeSegment(segment, block.count, part, sums);
+        if (segments_ > 1) MergeSegment<Work>(segment, block.count, part, sums);
       }
       Finish(block, sums);
     }
@@ -108,7 +108,7 @@ class CosineKernel {
       RunTasks(call_.pool, segments_,
                [&](int64_t segment) { Measure(block, segment, parts[segment]); });
       for (int64_t segment = 0; segment < segments_; ++segment) {
-        MergeSegment(segment, block.count, parts[segment], sums);
+        MergeSegment<Work>(segment, block.count, parts[segment], sums);
       }
       Finish(block, sums);
     }
@@ -184,7 +184,7 @@ class CosineKernel {
     }
   }
 
-  HWY_NOINLINE void Finish(const Block& block, const Sums& sums) const {
+  HWY_NOINLINE void Finish(const Block& block, Sums& sums) const {
     constexpr auto kOf = WideMath::Constant;
     const auto& [sum_epsilon, min_norm, norm_epsilon] = plan_.epsilons;
     const Epsilons<Wide> epsilons{kOf(sum_epsilon), kOf(min_norm), kOf(norm_epsilon)};
@@ -208,19 +208,61 @@ class CosineKernel {
     Io::ForEach(0, block.count, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
       Io::Store(Lanes<Work>::Load(results + row, extent), block.c + row, extent);
     });
-    for (int64_t i = 0; i < doubtful.count; ++i) Redo(block, doubtful.rows[i], sums);
+    if (doubtful.count > 0) Redo(block, doubtful, sums);
   }
 
-  void Redo(const Block& block, int64_t row, const Sums& sums) const {
-    const Element* a = block.a + row * plan_.axes.back().a_stride;
-    const Element* b = block.b + row * plan_.axes.back().b_stride;
-    const double a_squares = sums.of[kSquares].sum[row];
-    const double b_squares = sums.of[kOtherSquares].sum[row];
-    // Padding makes zero rows common, so they are spared the slow path.
-    const bool is_zero = a_squares + b_squares <= kLargest &&
-                         ((a_squares == 0 && IsZero(a, plan_.length, plan_.a_step)) ||
-                          (b_squares == 0 && IsZero(b, plan_.length, plan_.b_step)));
-    block.c[row].Set(is_zero ? 0 : CarefulCosine(plan_, a, b));
+  HWY_NOINLINE void Redo(const Block block, DoubtfulRows<kMaxRows>& doubtful, Sums& sums) const {
+    const CosinePlan::Axis last = plan_.axes.back();
+    int64_t count = 0;
+    for (int64_t i = 0; i < doubtful.count; ++i) {
+      const int64_t row = doubtful.rows[i];
+      const Element* a = block.a + row * last.a_stride;
+      const Element* b = block.b + row * last.b_stride;
+      const double a_squares = sums.of[kSquares].sum[row];
+      const double b_squares = sums.of[kOtherSquares].sum[row];
+      // Padding makes zero rows common, so they are spared the careful path.
+      if (a_squares + b_squares <= kLargest &&
+          ((a_squares == 0 && !HasAny(a, plan_.length, plan_.a_step, kIsNonzero)) ||
+           (b_squares == 0 && !HasAny(b, plan_.length, plan_.b_step, kIsNonzero)))) {
+        block.c[row].Set(0);
+      } else if constexpr (kIsDouble) {
+        block.c[row].Set(CarefulCosine(plan_, a, b));
+      } else {
+        doubtful.rows[count++] = row;
+      }
+    }
+    doubtful.count = count;
+    if constexpr (!kIsDouble) {
+      if (count > 0) RedoWidened(block, doubtful, sums);
+    }
+  }
+
+  HWY_INLINE void RedoWidened(const Block block, const DoubtfulRows<kMaxRows>& careful,
+                              Sums& sums) const {
+    const CosinePlan::Axis last = plan_.axes.back();
+    const int64_t a_step = kAcross ? plan_.a_step : 1;
+    const int64_t b_step = kAcross ? plan_.b_step : 1;
+    const auto accumulate = [&](auto& chain, int64_t row, int64_t position, auto extent,
+                                auto widen) L2NORM_INLINE_LAMBDA {
+      const Wide a = widen.Load(block.a + row * last.a_stride + position * a_step, extent);
+      const Element* at = block.b + row * last.b_stride + position * b_step;
+      const Wide b =
+          kAcross && kQuery ? hn::Set(kWide, at->template As<float>()) : widen.Load(at, extent);
+      chain.of[kSquares] = hn::MulAdd(a, a, chain.of[kSquares]);
+      chain.of[kDot] = hn::MulAdd(a, b, chain.of[kDot]);
+      chain.of[kOtherSquares] = hn::MulAdd(b, b, chain.of[kOtherSquares]);
+    };
+    if constexpr (kAcross) WideSummation<3>::Across(block.count, plan_.length, sums, accumulate);
+    using Math = ScalarMath<double>;
+    for (int64_t i = 0; i < careful.count; ++i) {
+      const int64_t row = careful.rows[i];
+      if constexpr (!kAcross) WideSummation<3>::Along(row, plan_.length, sums, accumulate);
+      const auto norm = [&](Moment moment) {
+        return RowFormula<Math>(sums.of[moment].sum[row], plan_.epsilons).denominator();
+      };
+      block.c[row].Set(Cosine<Math>(sums.of[kDot].sum[row], norm(kSquares), norm(kOtherSquares),
+                                    plan_.min_product));
+    }
   }
 
   const CosineCall& call_;

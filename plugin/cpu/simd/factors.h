@@ -23,11 +23,25 @@ struct WideMath {
 template <class Work>
 struct SafeRange {
   static constexpr bool kFloat = sizeof(Work) == 4;
-  static constexpr double kNorm = kFloat ? 0x1p30 : 0x1p240;  // and its inverse
-  static constexpr double kDot = kFloat ? 0x1p66 : 0x1p528;   // and its inverse
+  static constexpr double kDenominator = kFloat ? 0x1p100 : 0x1p500;
   static constexpr double kInverse = kFloat ? 0x1p126 : 0x1p1022;
+  static constexpr double kDot = kFloat ? 0x1p100 : 0x1p960;  // times min(1, n^2)
   // This near min_norm, rounding could put a row on the wrong side of the clamp.
   static constexpr double kClampMargin = kFloat ? 0x1p-21 : 0x1p-50;
+
+  SafeRange(const l2norm_problem& problem, bool is_backward)
+      : least_sum(static_cast<double>(problem.length) * (kFloat ? 0x1p-120 : 0x1p-1016)),
+        least_norm(std::sqrt(least_sum)) {
+    // A large enough epsilon drowns what underflow does to the norm.
+    const double drowning = least_norm * (kFloat ? 0x1p15 : 0x1p30);
+    if (problem.min_norm >= least_norm || (!is_backward && problem.norm_epsilon >= drowning)) {
+      least_norm = 0;
+    }
+  }
+
+  // Underflow costs each term half a subnormal step at most, which is nothing beside this.
+  double least_sum;
+  double least_norm;
 };
 
 template <class Work>
@@ -53,57 +67,105 @@ struct DoubtfulRows {
   }
 };
 
+// The last group of side-by-side rows that was searched to its end, and a bit for each of them.
+struct Searched {
+  int64_t first = -1;
+  uint64_t found = 0;
+};
+
 template <class Pass, int64_t kRows>
 struct Factors {
   using Work = typename Pass::Work;
 
   alignas(kCacheLine) Work inverse[kRows];
   alignas(kCacheLine) Work projection[kRows];
-  DoubtfulRows<kRows> careful;  // left to CarefulRow, and their factors mean nothing
+  alignas(kCacheLine) double wide_inverse[Pass::kWidens ? kRows : 1];
+  alignas(kCacheLine) double wide_projection[Pass::kWidens ? kRows : 1];
+  DoubtfulRows<kRows> careful;
 
-  // zero_rows(tensor, first) tells which of a vector of rows, from `first` on, are all zero.
-  template <class ZeroRows>
+  FactorsView<Work> From(int64_t row) const {
+    const int64_t wide_row = Pass::kWidens ? row : 0;
+    return {inverse + row, projection + row, wide_inverse + wide_row, wide_projection + wide_row};
+  }
+
+  // rows_with(tensor, first, asked, test) tells which of the asked rows, in the vector of them that
+  // starts at `first`, have an element that passes the test.
+  template <class RowsWith>
   HWY_INLINE void Compute(const Pass& pass, const BlockSums<kRows, Pass::kMoments>& sums,
-                          int64_t rows, const Epsilons<Wide>& epsilons, const ZeroRows& zero_rows) {
+                          int64_t rows, const Epsilons<Wide>& epsilons, const SafeRange<Work> range,
+                          const RowsWith& rows_with) {
     using Safe = SafeRange<Work>;
     constexpr auto kOf = WideMath::Constant;
     careful.count = 0;
     for (int64_t first = 0; first < rows; first += kWideLanes) {
       const Wide squares = hn::Load(kWide, sums.of[kSquares].sum + first);
       const RowFormula<WideMath> formula(squares, epsilons);
-      const Wide inverses = formula.Inverse();
-      Wide projections = kOf(0);
+      const Wide norm = formula.norm();
+      Wide inverses = formula.Inverse();
       Wide dot = kOf(0);
-      WideMask bounded =
-          hn::And(formula.denominator() <= kOf(Safe::kNorm), inverses <= kOf(Safe::kInverse));
-      const WideMask x_counts = squares >= kOf(1 / (Safe::kNorm * Safe::kNorm));
-      WideMask dot_counts = x_counts;
+      WideMask bounded = hn::And(formula.denominator() <= kOf(Safe::kDenominator),
+                                 inverses <= kOf(Safe::kInverse));
+      const WideMask x_counts = norm >= kOf(range.least_norm);
+      WideMask dot_counts = bounded;
       if constexpr (Pass::kBackward) {
         dot = hn::Load(kWide, sums.of[kDot].sum + first);
-        projections = formula.Projection(dot);
-        const WideMask clear_of_clamp = hn::AbsDiff(formula.norm(), epsilons.min_norm) >=
-                                        epsilons.min_norm * kOf(Safe::kClampMargin);
-        bounded = hn::And(hn::And(bounded, clear_of_clamp), hn::Abs(dot) <= kOf(Safe::kDot));
-        dot_counts = hn::Abs(dot) >= kOf(1 / Safe::kDot);
+        StoreAsWork(formula.Projection(dot), projection + first);
+        bounded = hn::And(bounded, hn::AbsDiff(norm, epsilons.min_norm) >=
+                                       epsilons.min_norm * kOf(Safe::kClampMargin));
+        const Wide squared_norm = squares + epsilons.sum_epsilon;
+        dot_counts = hn::And(hn::Abs(dot) >= kOf(range.least_sum) * hn::Max(squared_norm, kOf(1)),
+                             hn::Abs(dot) < kOf(Safe::kDot) * hn::Min(squared_norm, kOf(1)));
       }
 
       const WideMask present = hn::FirstN(kWide, std::min(kWideLanes, rows - first));
-      const WideMask plain = hn::And(bounded, hn::And(x_counts, dot_counts));
-      if (HWY_UNLIKELY(!hn::AllFalse(kWide, hn::AndNot(plain, present)))) {
-        // Padding and masked losses make zero rows common, and their sums are exact.
-        const WideMask x_zero = zero_rows(pass.x, first);
-        WideMask safe = hn::And(bounded, hn::Or(x_counts, x_zero));
-        if constexpr (Pass::kBackward) {
-          // dy * scale may have underflowed, and a zero x hides that from the dot product.
-          if constexpr (!Pass::kScaled) dot_counts = hn::Or(dot_counts, x_zero);
-          if (!hn::AllFalse(kWide, hn::AndNot(dot_counts, present))) {
-            safe = hn::And(safe, hn::Or(dot_counts, zero_rows(pass.dy, first)));
-          }
+      WideMask doubtful = hn::AndNot(hn::And(bounded, hn::And(x_counts, dot_counts)), present);
+      if (HWY_UNLIKELY(!hn::AllFalse(kWide, doubtful))) {
+        const auto with = [&](auto* tensor, WideMask suspected, auto test) L2NORM_INLINE_LAMBDA {
+          const WideMask asked = hn::And(doubtful, suspected);
+          if (hn::AllFalse(kWide, asked)) return asked;
+          return hn::And(asked, rows_with(tensor, first, asked, test));
+        };
+        const auto zero = [&](auto* tensor, WideMask suspected) L2NORM_INLINE_LAMBDA {
+          return hn::AndNot(with(tensor, suspected, kIsNonzero), suspected);
+        };
+        // NaN spreads by itself. In float64 an overflow gives a NaN sum too.
+        const WideMask nan = hn::IsNaN(squares);
+        doubtful = hn::AndNot(Pass::kWidens ? nan : with(pass.x, nan, kIsNan), doubtful);
+        // Only a scale can make dy underflow, and a clamped row has no use for its dot product.
+        if constexpr (!Pass::kScaled) {
+          dot_counts = hn::Or(dot_counts, norm < epsilons.min_norm);
+          doubtful = hn::AndNot(hn::And(bounded, hn::And(x_counts, dot_counts)), doubtful);
         }
-        careful.Add(hn::AndNot(safe, present), first);
+        // Padding and masked losses make zero rows common, and their sums are exact.
+        const WideMask x_zero = zero(pass.x, squares == kOf(0));
+        if constexpr (Pass::kBackward) {
+          const WideMask no_dot = dot == kOf(0);
+          if constexpr (!Pass::kScaled) dot_counts = hn::Or(dot_counts, hn::And(x_zero, no_dot));
+          dot_counts = hn::Or(dot_counts, zero(pass.dy, hn::AndNot(dot_counts, no_dot)));
+          dot_counts = hn::Or(dot_counts, with(pass.dy, hn::IsNaN(dot), kIsNan));
+        }
+        const WideMask safe = hn::And(bounded, hn::And(hn::Or(x_counts, x_zero), dot_counts));
+        doubtful = hn::AndNot(safe, doubtful);
+        careful.Add(doubtful, first);
+        inverses = hn::IfThenElse(doubtful, kOf(-1), inverses);
       }
       StoreAsWork(inverses, inverse + first);
-      if constexpr (Pass::kBackward) StoreAsWork(projections, projection + first);
+    }
+  }
+
+  // From the careful rows' sums in float64.
+  HWY_INLINE void ComputeWide(const BlockSums<kRows, Pass::kMoments>& sums, int64_t rows,
+                              const Epsilons<Wide>& epsilons) {
+    // Only a zero row has a larger inverse. This one overflows all but zero, and keeps zero zero.
+    const Wide largest = WideMath::Constant(0x1p700);
+    for (int64_t first = 0; first < rows; first += kWideLanes) {
+      const RowFormula<WideMath> formula(hn::Load(kWide, sums.of[kSquares].sum + first), epsilons);
+      const Wide inverses = formula.Inverse();
+      hn::Store(hn::IfThenElse(inverses > largest, largest, inverses), kWide, wide_inverse + first);
+      if constexpr (Pass::kBackward) {
+        const Wide dot = hn::Load(kWide, sums.of[kDot].sum + first);
+        hn::Store(formula.Projection(dot), kWide, wide_projection + first);
+      }
     }
   }
 };

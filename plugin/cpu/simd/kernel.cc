@@ -5,7 +5,7 @@
 #include "cpu/careful_row.h"
 #include "cpu/simd/columns.h"
 #include "cpu/simd/rows.h"
-#include "cpu/tasks.h"
+#include "cpu/small_slabs.h"
 
 namespace l2norm::cpu::L2NORM_ISA {
 namespace {
@@ -16,6 +16,7 @@ class Kernel {
   explicit Kernel(const Call& call)
       : call_(call),
         layout_(call),
+        range_(call.problem, Pass::kBackward),
         streams_(layout_.streams()),
         length_(call.problem.length),
         segment_length_(SegmentLength(length_, Layout::kSegmentLength)),
@@ -23,18 +24,18 @@ class Kernel {
 
   void Run() const {
     const int64_t blocks = layout_.block_count();
-    const int64_t worthwhile = ElementCount(call_.problem) / (kTaskBytes / Pass::kInputBytes);
-    if (call_.pool != nullptr && call_.dscale == nullptr && worthwhile > 1 && blocks < kFewBlocks &&
-        segments_ > blocks) {
+    if (call_.pool != nullptr && call_.dscale == nullptr && blocks < kFewBlocks &&
+        segments_ > blocks && WorthwhileTasks(call_) > 1) {
       return RunSharingBlocks();
     }
-    const int64_t tasks = std::clamp<int64_t>(
-        worthwhile, 1, std::min({kMaxTasks, blocks, ScaleGradient::TaskLimit(call_)}));
-    ScaleGradient dscale(call_, tasks);
-    RunTasks(call_.pool, tasks, [&](int64_t task) {
-      RunBlocks(blocks * task / tasks, blocks * (task + 1) / tasks, dscale.Of(task));
+    RunSummingScale(call_, blocks, [&](int64_t first, int64_t end, ScaleTotals totals) {
+      RunBlocks(first, end, totals);
     });
-    dscale.Store();
+  }
+
+  static void RunOnThisThread(const Call& call, ScaleTotals totals) {
+    const Kernel kernel(call);
+    kernel.RunBlocks(0, kernel.layout_.block_count(), totals);
   }
 
  private:
@@ -54,7 +55,7 @@ class Kernel {
       } else {
         for (int64_t segment = 0; segment < segments_; ++segment) {
           Measure(block, segment, part);
-          MergeSegment(segment, block.count, part, sums);
+          MergeSegment<Work>(segment, block.count, part, sums);
         }
       }
       ComputeFactors(block, sums, factors);
@@ -74,7 +75,7 @@ class Kernel {
       RunTasks(call_.pool, segments_,
                [&](int64_t segment) { Measure(block, segment, parts[segment]); });
       for (int64_t segment = 0; segment < segments_; ++segment) {
-        MergeSegment(segment, block.count, parts[segment], sums);
+        MergeSegment<Work>(segment, block.count, parts[segment], sums);
       }
       ComputeFactors(block, sums, factors);
       RunTasks(call_.pool, segments_, [&](int64_t segment) {
@@ -90,40 +91,67 @@ class Kernel {
     layout_.Measure(block, begin, std::min(length_, begin + segment_length_), sums);
   }
 
-  HWY_NOINLINE void ComputeFactors(Block block, const Sums& sums, BlockFactors& factors) const {
+  HWY_INLINE Epsilons<Wide> WideEpsilons() const {
     const l2norm_problem& problem = call_.problem;
-    const Epsilons<Wide> epsilons{hn::Set(kWide, problem.sum_epsilon),
-                                  hn::Set(kWide, problem.min_norm),
-                                  hn::Set(kWide, problem.norm_epsilon)};
-    factors.Compute(layout_.pass(), sums, block.count, epsilons, [&](auto* tensor, int64_t row) {
-      return layout_.ZeroRows(tensor, block, row);
-    });
+    return {hn::Set(kWide, problem.sum_epsilon), hn::Set(kWide, problem.min_norm),
+            hn::Set(kWide, problem.norm_epsilon)};
   }
 
-  // Leaves the careful rows alone: the output may lie over an input that CarefulRow has yet to
-  // read.
-  void Write(Block block, int64_t segment, const BlockFactors& factors, ScaleTotals totals) const {
-    int64_t first = 0;
-    for (int64_t i = 0; i <= factors.careful.count; ++i) {
-      const int64_t end = i < factors.careful.count ? factors.careful.rows[i] : block.count;
-      if (first < end) {
-        WriteRows({layout_.RowOffset(block, first), end - first}, segment, factors.inverse + first,
-                  factors.projection + first, totals);
-      }
-      first = end + 1;
+  HWY_NOINLINE void ComputeFactors(Block block, Sums& sums, BlockFactors& factors) const {
+    Searched searched[2][2];  // for each tensor and test
+    factors.Compute(layout_.pass(), sums, block.count, WideEpsilons(), range_,
+                    [&](auto* tensor, int64_t row, WideMask asked, auto test) {
+                      constexpr bool kSeeksNan =
+                          std::is_same_v<const decltype(test), decltype(kIsNan)>;
+                      return layout_.RowsWith(tensor, block, row, asked, test,
+                                              searched[tensor == call_.x][kSeeksNan]);
+                    });
+    if constexpr (Pass::kWidens) {
+      if (factors.careful.count > 0) ComputeWideFactors(block, sums, factors);
     }
   }
 
-  HWY_NOINLINE void WriteRows(Block rows, int64_t segment, const Work* inverses,
-                              const Work* projections, ScaleTotals totals) const {
+  HWY_NOINLINE void ComputeWideFactors(Block block, Sums& sums, BlockFactors& factors) const {
+    layout_.MeasureCarefully(block, factors.careful, sums);
+    const int64_t lanes = Layout::kSharesVectors ? Pass::Io::kCount : 1;
+    factors.ComputeWide(sums, hwy::RoundUpTo(block.count, lanes), WideEpsilons());
+  }
+
+  // Leaves float64's careful rows alone: the output may lie over an input that CarefulRow has yet
+  // to read.
+  void Write(Block block, int64_t segment, const BlockFactors& factors, ScaleTotals totals) const {
+    const auto write = [&](int64_t first, int64_t end, bool is_careful) {
+      if (first == end) return;
+      const Block rows{layout_.RowOffset(block, first), end - first};
+      if (!is_careful) {
+        streams_ ? WriteRows<kStreamed>(rows, segment, factors, first, totals)
+                 : WriteRows<kCached>(rows, segment, factors, first, totals);
+      } else if constexpr (Pass::kWidens) {
+        WriteRows<kCareful>(rows, segment, factors, first, totals);
+      }
+    };
+    const auto& [careful, count] = factors.careful;
+    if (Pass::kWidens && Layout::kSharesVectors) return write(0, block.count, count > 0);
+    int64_t done = 0;
+    for (int64_t i = 0; i < count;) {
+      const int64_t first = careful[i];
+      write(done, first, false);
+      for (done = first; i < count && careful[i] == done; ++i) ++done;
+      write(first, done, true);
+    }
+    write(done, block.count, false);
+  }
+
+  template <Writing kWriting>
+  HWY_NOINLINE void WriteRows(Block rows, int64_t segment, const BlockFactors& factors,
+                              int64_t first, ScaleTotals totals) const {
     const int64_t begin = segment * segment_length_;
     const int64_t end = std::min(length_, begin + segment_length_);
-    streams_ ? layout_.template Write<true>(rows, begin, end, inverses, projections, totals)
-             : layout_.template Write<false>(rows, begin, end, inverses, projections, totals);
+    layout_.template Write<kWriting>(rows, begin, end, factors.From(first), totals);
   }
 
   void RedoCarefully(Block block, const BlockFactors& factors, ScaleTotals totals) const {
-    for (int64_t i = 0; i < factors.careful.count; ++i) {
+    for (int64_t i = 0; !Pass::kWidens && i < factors.careful.count; ++i) {
       CarefulRow(call_, layout_.RowOffset(block, factors.careful.rows[i]), totals);
     }
   }
@@ -135,6 +163,7 @@ class Kernel {
 
   const Call& call_;
   Layout layout_;
+  SafeRange<Work> range_;
   bool streams_;
   int64_t length_;
   int64_t segment_length_;
@@ -144,6 +173,8 @@ class Kernel {
 template <class T, bool kBackward, bool kScaled>
 void RunPass(const Call& call) {
   using Chosen = Pass<T, kBackward, kScaled>;
+  if (HasSmallSlabs(call.problem))
+    return RunSmallSlabs(call, Kernel<Columns<Chosen>>::RunOnThisThread);
   call.problem.inner == 1 ? Kernel<Rows<Chosen>>(call).Run() : Kernel<Columns<Chosen>>(call).Run();
 }
 

@@ -25,7 +25,12 @@ inline constexpr int64_t kWideLanes = hn::MaxLanes(kWide);
 
 // How much of a vector an access covers: Whole, Streamed, or a count of leading lanes.
 struct Whole {};
-struct Streamed : Whole {};  // whole and aligned, and stored past the cache
+struct Streamed : Whole {};   // whole and aligned, and stored past the cache
+struct Following : Whole {};  // the second half of a cache line's worth
+
+// One prefetch serves a whole cache line.
+template <class Extent>
+inline constexpr bool kPrefetches = !std::is_same_v<Extent, Following>;
 
 enum Cache : uint8_t { kL2 = 2, kL1 = 3 };
 
@@ -43,6 +48,9 @@ struct Lanes {
   static constexpr hn::ScalableTag<Work> kTag{};
   using Vector = hn::Vec<decltype(kTag)>;
   static constexpr int64_t kCount = hn::MaxLanes(kTag);
+
+  // The extent of every second whole vector.
+  using Second = std::conditional_t<2 * kCount * sizeof(T) == kCacheLine, Following, Whole>;
 
   // Lanes that `extent` leaves out are zero. Elements may lie at any byte address.
   template <class Extent>
@@ -84,6 +92,24 @@ struct Lanes {
     const int64_t whole_end = end - rest;
     for (int64_t index = begin; index != whole_end; index += kCount) visit(index, Whole{});
     if (rest != 0) visit(whole_end, rest);
+  }
+
+  // As ForEach, but a cache line's worth at a time.
+  template <class Visit>
+  static HWY_INLINE void ByLines(int64_t begin, int64_t end, const Visit& visit) {
+    if constexpr (!kPrefetches<Second>) {
+      for (; begin + 2 * kCount <= end; begin += 2 * kCount) {
+        visit(begin, Whole{});
+        visit(begin + kCount, Second{});
+      }
+      if (begin + kCount <= end) {
+        visit(begin, Whole{});
+        begin += kCount;
+      }
+      if (begin < end) visit(begin, end - begin);
+    } else {
+      ForEach(begin, end, visit);
+    }
   }
 
  private:

@@ -6,12 +6,10 @@
 #include <algorithm>
 
 #include "cpu/simd/sums.h"
+#include "cpu/tasks.h"
 
 namespace l2norm::cpu::L2NORM_ISA {
 
-// Less input than this is not worth waking a thread for.
-inline constexpr int64_t kTaskBytes = int64_t{128} << 10;
-inline constexpr int64_t kMaxTasks = 64;
 inline constexpr int64_t kMaxSegments = 32;
 // With fewer blocks than this, threads share each block's segments.
 inline constexpr int64_t kFewBlocks = 8;
@@ -29,6 +27,7 @@ HWY_INLINE void WithCommonLengths(int64_t length, const Visit& visit) {
   if constexpr (kUnrolls) {
     if (length == 16) return visit(16);
     if (length == 32) return visit(32);
+    if (length == 48) return visit(48);
     if (length == 64) return visit(64);
     if (length == 128) return visit(128);
   }
@@ -39,12 +38,12 @@ template <int64_t kRows, int kMoments>
 using BlockSums = Moments<BlockSum<kRows>, kMoments>;
 
 // Adds one segment's sums to those of the segments before it.
-template <int64_t kRows, int kMoments>
+template <class Work, int64_t kRows, int kMoments>
 void MergeSegment(int64_t segment, int64_t rows, const BlockSums<kRows, kMoments>& part,
                   BlockSums<kRows, kMoments>& sums) {
   for (int m = 0; m < kMoments; ++m) {
-    if (segment == 0) sums.of[m].Clear(rows);
-    sums.of[m].Add(part.of[m], rows);
+    if (segment == 0) sums.of[m].template Clear<Work>(rows);
+    sums.of[m].template Add<Work>(part.of[m], rows);
   }
 }
 
@@ -123,7 +122,7 @@ class Summation {
   template <class Sums, class Start>
   static HWY_INLINE void Across(int64_t rows, int64_t begin, int64_t end, Sums& sums,
                                 const Start& start) {
-    for (int m = 0; m < kMoments; ++m) sums.of[m].Clear(rows);
+    for (int m = 0; m < kMoments; ++m) sums.of[m].template Clear<typename Io::Work>(rows);
     const auto add_run = [&](int64_t terms) L2NORM_INLINE_LAMBDA {
       const auto accumulate = start(begin, terms);
       Io::ForEach(0, rows, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
@@ -160,7 +159,7 @@ class Summation {
     int64_t i = 0;
     for (; i + 2 * Io::kCount <= count; i += 2 * Io::kCount) {
       accumulate(even, row, begin + i, Whole{});
-      accumulate(odd, row, begin + i + Io::kCount, Whole{});
+      accumulate(odd, row, begin + i + Io::kCount, typename Io::Second{});
     }
     if (i + Io::kCount <= count) {
       accumulate(even, row, begin + i, Whole{});
@@ -172,16 +171,21 @@ class Summation {
   }
 };
 
-// Whether `length` elements, `step` apart, are all zero.
-template <class T>
-bool IsZero(const Unaligned<T>* row, int64_t length, int64_t step) {
+inline constexpr auto kIsNonzero = [](auto values) L2NORM_INLINE_LAMBDA {
+  return hn::Not(values == hn::Zero(hn::DFromV<decltype(values)>()));
+};
+inline constexpr auto kIsNan = [](auto values) L2NORM_INLINE_LAMBDA { return hn::IsNaN(values); };
+
+// Whether any of `length` elements, `step` apart, passes a test that zero fails.
+template <class T, class Test>
+bool HasAny(const Unaligned<T>* row, int64_t length, int64_t step, const Test& test) {
   using Io = Lanes<T>;
   const int64_t width = step == 1 ? Io::kCount : 1;
   for (int64_t i = 0; i < length; i += width) {
     const auto part = Io::Load(row + i * step, std::min(width, length - i));
-    if (!hn::AllTrue(Io::kTag, part == hn::Zero(Io::kTag))) return false;
+    if (!hn::AllFalse(Io::kTag, test(part))) return true;
   }
-  return true;
+  return false;
 }
 
 }  // namespace l2norm::cpu::L2NORM_ISA

@@ -6,20 +6,47 @@
 #include <algorithm>
 
 #include "cpu/call.h"
-#include "cpu/simd/measure.h"
+#include "cpu/simd/widened.h"
 
 namespace l2norm::cpu::L2NORM_ISA {
 
-// An output this large would leave the cache before it is read, so it is stored past the cache,
-// which saves reading it first.
-inline constexpr int64_t kStreamedBytes = int64_t{20} << 20;
-// Shorter spans stream only if they are whole cache lines: partial lines cost more than is saved.
+// Short spans stream only if they are whole cache lines: partial lines cost more than is saved.
 inline constexpr int64_t kRaggedStreamBytes = 1024;
 
 // The rows that are worked on together: `count` of them, the first at element `offset`.
 struct Block {
   int64_t offset;
   int64_t count;
+};
+
+struct WidePair {
+  Wide lower;
+  Wide upper;
+};
+
+// What the fast path has in place of Widen.
+struct Unchanged {
+  template <class Values>
+  HWY_INLINE Values operator()(Values values) const {
+    return values;
+  }
+
+  template <class T, class Extent>
+  HWY_INLINE auto Load(const Unaligned<T>* from, Extent extent) const {
+    return Lanes<T>::Load(from, extent);
+  }
+};
+
+// How a span is stored. Careful rows are computed in float64 (widened.h), and go to the cache.
+enum Writing : uint8_t { kCached, kStreamed, kCareful };
+
+// Where the factors of a block's rows are. A careful row has a negative `inverse`.
+template <class Work>
+struct FactorsView {
+  const Work* inverse;
+  const Work* projection;
+  const double* wide_inverse;
+  const double* wide_projection;
 };
 
 template <class T, bool kIsBackward, bool kIsScaled>
@@ -31,6 +58,7 @@ struct Pass {
   using Vector = typename Io::Vector;
   static constexpr bool kBackward = kIsBackward;
   static constexpr bool kScaled = kIsScaled;
+  static constexpr bool kWidens = sizeof(Work) == 4;
   static constexpr int kMoments = kBackward ? 2 : 1;
   static constexpr int64_t kInputBytes = sizeof(T) * (kBackward ? 2 : 1);
 
@@ -42,13 +70,14 @@ struct Pass {
   bool is_large;
   bool may_stream;
 
-  explicit Pass(const Call& call)
+  // An output of `streamed_bytes` or more is stored past the cache, which saves reading it first.
+  Pass(const Call& call, int64_t streamed_bytes)
       : dy(static_cast<const Element*>(call.dy)),
         x(static_cast<const Element*>(call.x)),
         scale(static_cast<const Element*>(call.scale)),
         out(static_cast<Element*>(call.out)),
         scale_stride(call.problem.scale_count > 1 ? 1 : 0),
-        is_large(ElementCount(call.problem) >= kStreamedBytes / int64_t{sizeof(T)}),
+        is_large(ElementCount(call.problem) >= streamed_bytes / int64_t{sizeof(T)}),
         // Streaming regroups lanes by address, which would change how dS is summed. It needs
         // aligned elements, and saves nothing on an output that was just read as an input.
         may_stream(HWY_ARCH_X86 && is_large && call.dscale == nullptr && out != x && out != dy &&
@@ -62,32 +91,47 @@ struct Pass {
     return hn::Set(Io::kTag, scale[position * scale_stride].template As<Work>());
   }
 
-  template <class Extent>
-  HWY_INLINE void Accumulate(Moments<Vector, kMoments>& moments, int64_t at, Extent extent,
-                             Vector scales) const {
-    const Vector values = Io::Load(x + at, extent);
+  // `convert` loads values in the type of the sums.
+  template <class Sum, class Extent, class Convert = Unchanged>
+  HWY_INLINE void Accumulate(Moments<Sum, kMoments>& moments, int64_t at, Extent extent,
+                             Vector scales, Convert convert = {}) const {
+    const Sum values = convert.Load(x + at, extent);
     moments.of[kSquares] = hn::MulAdd(values, values, moments.of[kSquares]);
     if constexpr (kBackward) {
-      moments.of[kDot] =
-          hn::MulAdd(Scaled(Io::Load(dy + at, extent), scales), values, moments.of[kDot]);
+      const Sum upstream = Scaled(convert.Load(dy + at, extent), convert(scales));
+      moments.of[kDot] = hn::MulAdd(upstream, values, moments.of[kDot]);
     }
   }
 
-  // Stores y or dx, and returns the terms of dS.
-  template <class Extent>
-  HWY_INLINE Vector Write(int64_t at, Extent extent, Vector inverse, Vector projection,
-                          Vector scales) const {
-    const Vector values = Io::Load(x + at, extent);
-    const Vector y = hn::Mul(values, inverse);
+  template <class Values>
+  struct Result {
+    Values out;    // y or dx
+    Values terms;  // of dS
+  };
+
+  template <class Values, class Extent, class Convert = Unchanged>
+  HWY_INLINE Result<Values> Apply(int64_t at, Extent extent, Values inverse, Values projection,
+                                  Vector scales, Convert convert = {}) const {
+    const Values values = convert.Load(x + at, extent);
+    const Values y = hn::Mul(values, inverse);
     if constexpr (kBackward) {
-      const Vector upstream = Io::Load(dy + at, extent);
-      const Vector across = hn::NegMulAdd(values, projection, Scaled(upstream, scales));
-      Io::Store(hn::Mul(across, inverse), out + at, extent);
-      return hn::Mul(upstream, y);
+      const Values upstream = convert.Load(dy + at, extent);
+      const Values across = hn::NegMulAdd(values, projection, Scaled(upstream, convert(scales)));
+      return {hn::Mul(across, inverse), hn::Mul(upstream, y)};
     } else {
-      Io::Store(Scaled(y, scales), out + at, extent);
-      return Zero();
+      return {Scaled(y, convert(scales)), y};
     }
+  }
+
+  // The factors are those of the vector's lower and upper half.
+  template <class Extent>
+  HWY_INLINE Result<Vector> ApplyCarefully(int64_t at, Extent extent, const WidePair& inverse,
+                                           const WidePair& projection, Vector scales) const {
+    const Result<Wide> lower =
+        Apply(at, extent, inverse.lower, projection.lower, scales, kLowerHalf);
+    const Result<Wide> upper =
+        Apply(at, extent, inverse.upper, projection.upper, scales, kUpperHalf);
+    return {Narrowed(lower.out, upper.out), Narrowed(lower.terms, upper.terms)};
   }
 
   // Calls write(index, extent) for each vector of the `count` elements at `offset`.
@@ -101,7 +145,7 @@ struct Pass {
       end = count < head ? count : count - ((count - head) & (kLine - 1));
       for (int64_t index = head; index < end; index += Io::kCount) write(index, Streamed{});
     }
-    Io::ForEach(end, count, write);
+    Io::ByLines(end, count, write);
   }
 
   // Whether output spans that start at multiples of `pitch` start on cache lines.
@@ -120,7 +164,8 @@ struct Pass {
   }
 
  private:
-  static HWY_INLINE Vector Scaled(Vector values, Vector scales) {
+  template <class Values>
+  static HWY_INLINE Values Scaled(Values values, Values scales) {
     return kScaled ? hn::Mul(values, scales) : values;
   }
 };

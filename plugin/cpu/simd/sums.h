@@ -130,19 +130,27 @@ struct BlockSum {
   alignas(kCacheLine) double sum[kRows];
   alignas(kCacheLine) double excess[kRows];
 
+  template <class Work>
   HWY_INLINE void Clear(int64_t rows) {
     // Float32 vectors cover two of these, so clear past the last row.
     for (int64_t row = 0; row < rows; row += 2 * kWideLanes) {
       for (const int64_t at : {row, row + kWideLanes}) {
         hn::Store(hn::Zero(kWide), kWide, sum + at);
-        hn::Store(hn::Zero(kWide), kWide, excess + at);
+        if constexpr (sizeof(Work) == 8) hn::Store(hn::Zero(kWide), kWide, excess + at);
       }
     }
   }
 
+  // Compensation turns an overflow into NaN. Float32 does without, so there NaN proves a NaN input.
+  template <class Work>
   HWY_INLINE void Add(const BlockSum& part, int64_t rows) {
     for (int64_t row = 0; row < rows; row += kWideLanes) {
-      AddLanewise(hn::Load(kWide, part.sum + row), sum + row, excess + row);
+      const Wide terms = hn::Load(kWide, part.sum + row);
+      if constexpr (sizeof(Work) == 8) {
+        AddLanewise(terms, sum + row, excess + row);
+      } else {
+        hn::Store(hn::Load(kWide, sum + row) + terms, kWide, sum + row);
+      }
     }
   }
 };
