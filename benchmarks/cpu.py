@@ -2,6 +2,7 @@
 
 python -m benchmarks.cpu                      # float32 forward
 python -m benchmarks.cpu --all --out results  # every type and the gradient
+python -m benchmarks.cpu --instruction-set avx2 --no-fixed  # only new shapes, on AVX2
 """
 
 import itertools
@@ -17,6 +18,7 @@ import typer
 from rich.progress import track
 
 from benchmarks import cpu_shapes
+from benchmarks import instruction_set as instruction_sets
 from benchmarks.summary import spread
 from l2norm import spec
 from l2norm.bench import machine
@@ -114,13 +116,17 @@ def main(
     seed: Annotated[int | None, typer.Option(help="Draw an earlier run's shapes.")] = None,
     seconds: Annotated[float, typer.Option(help="Least time per row.")] = 0.5,
     out: Annotated[Path | None, typer.Option(help="A folder for JSON and a chart.")] = None,
+    fixed: Annotated[bool, typer.Option(help="Time the fixed shapes too.")] = True,
+    instruction_set: instruction_sets.Option = None,
 ) -> None:
+    instruction_sets.choose(instruction_set)
     seed = random.randrange(10**6) if seed is None else seed
     drawn = cpu_shapes.drawn(seed, fresh)
+    layouts = cpu_shapes.FIXED + drawn if fixed else drawn
     kinds = itertools.product(spec.TYPES, (False, True)) if everything else [("float32", False)]
     workloads = [
         Workload(*layout, *kind, threads)
-        for layout, kind, threads in itertools.product(cpu_shapes.FIXED + drawn, kinds, (1, 2))
+        for layout, kind, threads in itertools.product(layouts, kinds, (1, 2))
     ]
     modules = [*installed_frameworks(), "benchmarks.torch_peers"]
     # A bar that refreshes itself would run a thread beside the measurements.
@@ -133,13 +139,14 @@ def main(
     title = "Errors: forward in ULP, gradient as a share of the contract's bound"
     print_table(title, (*columns, *RATIOS), map(_row, results))
     print_summary(results, drawn)
-    hardware = machine.describe()
+    hardware = instruction_sets.describe_machine(instruction_set)
     print_line(f"{machine.summary(hardware)}; seed {seed}")
     if out:
         out.mkdir(parents=True, exist_ok=True)
         record = {"machine": hardware, "seed": seed, "results": [r.to_dict() for r in results]}
         (out / "cpu.json").write_text(json.dumps(record, indent=1))
-        draw_chart(results, out / "cpu.png", hardware["processor"])
+        if fixed:
+            draw_chart(results, out / "cpu.png", hardware["processor"])
 
 
 if __name__ == "__main__":

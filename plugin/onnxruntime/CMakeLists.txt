@@ -11,7 +11,8 @@ add_library(l2norm_ort_adapter STATIC cpu_device.cc kernel.cc registration.cc sh
 target_include_directories(l2norm_ort_adapter SYSTEM PUBLIC "${ONNXRUNTIME_INCLUDE_DIR}")
 target_link_libraries(l2norm_ort_adapter PUBLIC l2norm_cpu)
 
-l2norm_add_library(l2norm_ort SOURCES cpu_library.cc EXPORTS RegisterCustomOps)
+l2norm_add_library(l2norm_ort SOURCES cpu_library.cc
+                   EXPORTS RegisterCustomOps l2norm_ort_use_instruction_set)
 target_link_libraries(l2norm_ort PRIVATE l2norm_ort_adapter)
 
 if(TARGET l2norm_cuda)

@@ -295,5 +295,8 @@ def test_the_libraries_export_only_their_entry_points():
             "nm", "--dynamic", "--defined-only", "--format=just-symbols", path
         ).split()
 
-    assert exports(l2norm.ort.library_path()) == ["RegisterCustomOps"]
+    assert exports(l2norm.ort.library_path()) == [
+        "RegisterCustomOps",
+        "l2norm_ort_use_instruction_set",
+    ]
     assert all(name.startswith("l2norm_") for name in exports(native.find_library("l2norm")))

@@ -49,7 +49,7 @@ def installed_frameworks() -> list[str]:
     return [f"{_PEERS}.{name}" for name in PEER_FRAMEWORKS if importlib.util.find_spec(name)]
 
 
-def _checked_error(peer: Peer, workload: Workload, buffers: Buffers) -> float | None:
+def checked_error(peer: Peer, workload: Workload, buffers: Buffers) -> float | None:
     if peer.role == "floor":
         return None
     buffers.out.fill(0)
@@ -67,7 +67,7 @@ def compare(workload: Workload, modules: Sequence[str], seconds: float) -> Compa
         sources = list(map(importlib.import_module, [f"{_PEERS}.onnxruntime", *modules]))
     buffers = Buffers(workload)
     peers = [peer for source in sources for peer in source.peers(workload, buffers)]
-    errors = [_checked_error(peer, workload, buffers) for peer in peers]
+    errors = [checked_error(peer, workload, buffers) for peer in peers]
     timings = time_interleaved({peer.name: peer.run for peer in peers}, seconds)
     entries = [
         Entry(peer.name, peer.role, timings[peer.name], error)
