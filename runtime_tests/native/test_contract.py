@@ -37,6 +37,14 @@ def test_an_overflow_in_one_segment_is_not_taken_for_nan(type_name, direction, s
     assert_promise_kept(WIDEST, [Case(type_name, shape, (1,))], direction, ["huge"])
 
 
+def test_rows_of_one_value(instruction_set, type_name):
+    backend = CAbi(instruction_set, hosts.thread_pool(2))
+    cases = [Case(type_name, (67, 1, 3), (1,), form) for form in EPSILON_FORMS]
+    cases.append(Case(type_name, (140_001, 1)))
+    kinds = ["zero rows", "around the clamp", "any magnitude", "huge", "not finite"]
+    assert_promise_kept(backend, cases, "forward", kinds)
+
+
 def test_tasks_tiles_and_segments(instruction_set, type_name, direction):
     backend = CAbi(instruction_set, hosts.thread_pool(2))
     assert_promise_kept(backend, shapes.threaded(type_name)[::2], direction, ["zero rows"])

@@ -5,6 +5,7 @@
 #include "cpu/careful_row.h"
 #include "cpu/simd/columns.h"
 #include "cpu/simd/rows.h"
+#include "cpu/simd/single_values.h"
 #include "cpu/small_slabs.h"
 
 namespace l2norm::cpu::L2NORM_ISA {
@@ -173,6 +174,9 @@ class Kernel {
 template <class T, bool kBackward, bool kScaled>
 void RunPass(const Call& call) {
   using Chosen = Pass<T, kBackward, kScaled>;
+  if constexpr (!kBackward && !kScaled) {
+    if (HasSingleValues(call.problem)) return RunSingleValues<T>(call);
+  }
   if (HasSmallSlabs(call.problem))
     return RunSmallSlabs(call, Kernel<Columns<Chosen>>::RunOnThisThread);
   call.problem.inner == 1 ? Kernel<Rows<Chosen>>(call).Run() : Kernel<Columns<Chosen>>(call).Run();
