@@ -1,5 +1,6 @@
 """TensorRT-RTX parses files and builds engines with no GPU. None is run here."""
 
+import re
 import signal
 import struct
 import sys
@@ -210,7 +211,7 @@ def test_a_plugin_that_is_missing_fails_the_build_only_if_it_was_asked_for():
         "l2norm.cli.main()"
     )
     command = sys.executable, "-c", code, "engine", save(), "-o", "x.engine"
-    assert "The plugin was not tried" in builds.run(*command)
+    assert re.search("Another way failed: .*Get it", builds.run(*command))
     with pytest.raises(AssertionError, match=r"error: .*Get it"):
         builds.run(*command, "--plugin")
 

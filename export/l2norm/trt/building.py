@@ -93,17 +93,9 @@ def build(
     path, plugin = Path(path), embed_plugin or plugin
     # Loading refuses what is no model, and weights outside the model's folder.
     operators = {node.op_type for node in graph.our_nodes(graph.load_model(path))}
-    obstacle = None
-    if operators.intersection(spec.CUDA_OPERATORS) and plugin is not False:
-        try:
-            register()
-        except L2NormError as error:
-            if plugin:
-                raise
-            obstacle = str(error)
     if embed_plugin and not library_fits():
         raise L2NormError(f"embedding needs the C++ plugin for this TensorRT. {LIBRARY_REMEDY}")
-    routes = Routes(path, False if obstacle else plugin)
+    routes = Routes(path, plugin)
     timing_cache = None
 
     def configure_all(config: Any) -> None:
@@ -121,6 +113,8 @@ def build(
     def build_plan(plan: Plan) -> Engine:
         if on_progress and not on_progress("Reading the model", 0, 0):
             raise L2NormError("the build was stopped")
+        if any(route.is_plugin for route in plan):
+            register()
         return compile_model(routes.model(plan), path, profile, configure_all)
 
     search = Search(routes.options, build_plan)
@@ -133,9 +127,7 @@ def build(
     reason = search.reason(chosen)
     if plugin is not False and (without := sorted(operators.difference(spec.CUDA_OPERATORS))):
         reason += f" {' and '.join(without)} has no plugin."
-    if obstacle:
-        reason += f" The plugin was not tried: {obstacle}"
-    elif plugin is not None:
+    if plugin is not None:
         reason = f"The plugin was {'asked for' if plugin else 'ruled out'}. {reason.strip()}"
     return Built(engine, reason.strip(), attempts)
 
