@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from onnx.reference import ReferenceEvaluator
 
 import l2norm
 from l2norm import L2NormError, graph, spec, trt
@@ -182,6 +183,29 @@ def test_an_operator_with_no_plugin_takes_standard_layers_beside_one_that_has():
         {"the plugin": 1, "standard layers": 1}
     ]
     assert "CosineSimilarity has no plugin" in built.reason
+
+
+def test_each_call_of_a_local_function_is_a_node_of_its_own(caplog):
+    header = '<domain: "local", opset_import: ["": 17, "ai.l2norm": 1, "local": 1]>'
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["": 17, "ai.l2norm": 1, "local": 1]>
+        g (float[2, 2] x) => (float[2, 2] y) {{
+            columns = local.Outer<along = [0]>(x)
+            y = local.Outer<along = [1]>(columns)
+        }}
+        {header} Outer <along> (p) => (q) {{ q = local.Inner<along: ints = @along>(p) }}
+        {header} Inner <along> (p) => (q) {{ q = ai.l2norm.L2Normalization<axes: ints = @along>(p) }}
+        {header} Idle <along> (p) => (q) {{ q = ai.l2norm.L2Normalization<axes: ints = @along>(p) }}
+    """)
+    onnx.save(model, "calls.onnx")
+    for plugin, route in (True, "the plugin"), (False, "standard layers"):
+        built = building.build("calls.onnx", STATIC, plugin)
+        assert built.engine.plugin_layers == 2 * plugin
+        assert {route: 2} in [attempt.routes for attempt in built.attempts]
+    assert not caplog.text
+    x = np.array([[3, 0], [4, 1]], np.float32)
+    [y] = ReferenceEvaluator(trt.with_standard_layers(model)).run(None, {"x": x})
+    np.testing.assert_allclose(y, [[1, 0], np.divide([0.8, 1], 1.64**0.5)], rtol=1e-6)
 
 
 def test_no_tensor_of_the_model_has_the_name_of_a_functions_input():
