@@ -39,15 +39,10 @@ def needs_unit(node: ir.Node) -> bool:
 
 
 class StandardLayers(Expansion):
-    """Takes a row's largest magnitude as its unit.
-
-    An operator that has no formula here is written as in its fallback function.
-    """
+    """Takes a row's largest magnitude as its unit."""
 
     def build(self, inputs: Sequence[ir.Value], *, for_any_type: bool) -> list[ir.Value]:
-        formula, dtype = _FORMULAS.get(self._callers[0].op_type), node_dtype(self._callers[0])
-        if formula is None:
-            return super().build(inputs, for_any_type=for_any_type)
+        formula, dtype = _FORMULAS[self._callers[0].op_type], node_dtype(self._callers[0])
         if dtype is not None and dtype == self._stash.value:
             return formula(self, *inputs)
         results = formula(self, *map(self._widen, inputs))
@@ -89,10 +84,9 @@ class StandardLayers(Expansion):
             least = op("Sqrt", self._epsilon("min_product"))
             share = op("Where", op("Less", root, least), op("Div", root, least), self._real(1.0))
             cosine = op("Mul", op("Mul", cosine, share), share)
-        keepdims = self._attributes["keepdims"]
-        if keepdims.is_ref():
-            return [op("ReduceSum", cosine, self._axes(), keepdims=keepdims)]
-        return [cosine if keepdims.value else op("Squeeze", cosine, self._axes())]
+        return [
+            cosine if self._attributes["keepdims"].value else op("Squeeze", cosine, self._axes())
+        ]
 
     def _root_of_denominator(self, row: _Row) -> ir.Value:
         root = self._op("Sqrt", row.denominator)
