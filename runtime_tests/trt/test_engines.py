@@ -75,13 +75,14 @@ def test_an_exported_site_is_one_plugin_layer_and_nothing_else(type_name, dim, d
     ],
 )
 @pytest.mark.parametrize("type_name", ["float16", "bfloat16", "float64"])
-def test_the_other_operators_build_by_every_route(op, scale_shape, type_name):
+def test_the_other_operators_build_by_every_route(op, scale_shape, type_name, caplog):
     path = save(op, type_name, ("batch", 8, 3, 2), scale_shape, axes=(1,), min_norm=0.5)
     names = [name for name in spec.OPERATORS[op].inputs if name != "S"]
     profile = Profile(*(dict.fromkeys(names, (batch, 8, 3, 2)) for batch in (1, 2, 4)))
     built = building.build(path, profile)
     routes = {route for attempt in built.attempts for route in attempt.routes}
     assert len(routes) == (4 if type_name == "float64" else 3), built.reason
+    assert "Clamping" not in caplog.text
 
 
 # What a user of TensorRT alone does, but for the library that stops RTX's parser from aborting.

@@ -43,7 +43,9 @@ class StandardLayers(Expansion):
 
     def build(self, inputs: Sequence[ir.Value], *, for_any_type: bool) -> list[ir.Value]:
         formula, dtype = _FORMULAS[self._callers[0].op_type], node_dtype(self._callers[0])
-        if dtype is not None and dtype == self._stash.value:
+        # TensorRT has no float64. Its parser would narrow one, and make our infinity finite.
+        self._stash = ir.AttrInt64("stash_type", int(ir.DataType.FLOAT))
+        if dtype == ir.DataType.FLOAT:
             return formula(self, *inputs)
         results = formula(self, *map(self._widen, inputs))
         if dtype is None:
