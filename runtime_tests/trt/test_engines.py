@@ -166,9 +166,20 @@ def test_tensorrts_own_plugins_are_registered_before_parsing_and_before_loading(
     assert calls == ["", ""]
 
 
-def test_a_file_that_is_not_fused_builds_as_it_is():
+def test_a_file_that_is_not_fused_builds_as_it_is_unless_the_plugin_is_asked_for():
     path = cli.write("chain.onnx", signature="(float[2, 8] x) => (float[2, 8] y)")
-    assert "has no fused node" in cli.run("engine", path, "-o", "x.engine", "--plugin").stdout
+    assert "run `l2norm fuse` first" in cli.error_of("engine", path, "-o", "x.engine", "--plugin")
+    assert files() == [path]
+    assert "has no fused node" in cli.run("engine", path, "-o", "x.engine").stdout
+
+
+def test_the_plugin_is_not_embedded_in_an_engine_that_has_no_use_for_it(monkeypatch):
+    """The engine would load only where host code is allowed."""
+    monkeypatch.setattr(building, "library_fits", lambda: True)
+    monkeypatch.setattr(building, "library_path", lambda: pytest.fail("it was embedded"))
+    onnx.save(operator_model(spec.COSINE, "float32", (2, 8), spec.CosineAttributes()), "c.onnx")
+    said = cli.run("engine", "c.onnx", "-o", "x.engine", "--embed-plugin").stdout
+    assert "CosineSimilarity has no plugin.\nIt needs nothing of ours" in said
 
 
 def test_an_operator_with_no_plugin_takes_standard_layers_beside_one_that_has():

@@ -12,6 +12,7 @@ import typer
 from l2norm.cli import options
 from l2norm.cli.destinations import destination
 from l2norm.cli.output import print_json, print_line, printable
+from l2norm.errors import L2NormError
 
 if TYPE_CHECKING:
     from l2norm.trt.building import Attempt
@@ -50,11 +51,16 @@ def engine(
       l2norm engine fused.onnx -o model.engine
       l2norm engine fused.onnx -o model.engine --optShapes=x:8x384 --maxShapes=x:64x384
     """
+    from l2norm.graph import load_model, our_nodes
     from l2norm.trt import installed
     from l2norm.trt.building import build
     from l2norm.trt.profiles import Profile, parse_shapes
 
     profile = Profile(*map(parse_shapes, (min_shapes, opt_shapes, max_shapes)))
+    if plugin and not our_nodes(load_model(model)):
+        raise L2NormError(
+            f"{str(model)!r} has no fused node for the plugin: run `l2norm fuse` first"
+        )
     with destination(output, model) as staged, _progress_bars() as on_progress:
         built = build(model, profile, plugin, embed_plugin, on_progress=on_progress)
         staged.write_bytes(built.engine.data)
@@ -84,7 +90,7 @@ def engine(
         print_line(built.reason)
     if needs_plugin:
         print_line("It needs our plugin: first call l2norm.trt.register(), or load libl2norm_trt.")
-    elif embed_plugin:
+    elif plugin_layers:
         print_line("It carries our plugin as code, so its runtime must allow host code.")
     else:
         print_line("It needs nothing of ours to load.")

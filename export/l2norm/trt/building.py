@@ -104,7 +104,7 @@ def build(
         if not is_rtx():  # Later builds then time only the layers that differ.
             timing_cache = timing_cache or config.create_timing_cache(b"")
             config.set_timing_cache(timing_cache, False)
-        if embed_plugin:
+        if embed_plugin and operators.intersection(spec.CUDA_OPERATORS):
             config.plugins_to_serialize = [library_path()]
         if on_progress:
             config.progress_monitor = progress_monitor(on_progress)
