@@ -205,8 +205,8 @@ def test_each_call_of_a_local_function_is_a_node_of_its_own(caplog):
             columns = local.Outer<along = [0]>(x)
             y = local.Outer<along = [1]>(columns)
         }}
-        {header} Outer <along> (p) => (q) {{ q = local.Inner<along: ints = @along>(p) }}
-        {header} Inner <along> (p) => (q) {{ q = ai.l2norm.L2Normalization<axes: ints = @along>(p) }}
+        {header} Outer <along> (p) => (q) {{ q = local.In<along: ints = @along>(p) }}
+        {header} In <along> (p) => (q) {{ q = ai.l2norm.L2Normalization<axes: ints = @along>(p) }}
         {header} Idle <along> (p) => (q) {{ q = ai.l2norm.L2Normalization<axes: ints = @along>(p) }}
     """)
     onnx.save(model, "calls.onnx")
