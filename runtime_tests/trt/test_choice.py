@@ -89,7 +89,7 @@ def search_by_time(monkeypatch, seconds, kinds=1):
         return {name: SimpleNamespace(median=run()) for name, run in runs.items()}
 
     def build(plan):
-        return Engine(plan, plan.count(PLUGIN), 0, ["kernel"] * (1 + plan.count(STANDARD)), {})
+        return Engine(plan, plan.count(PLUGIN), ["kernel"] * (1 + plan.count(STANDARD)), {})
 
     monkeypatch.setattr(cuda, "devices", lambda: ["a GPU"])
     monkeypatch.setattr(choice, "load_engine", lambda data, allow_host_code: data)

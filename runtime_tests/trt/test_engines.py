@@ -60,7 +60,7 @@ def test_an_exported_site_is_one_plugin_layer_and_nothing_else(type_name, dim, d
     l2norm.export(Normalize(dim).eval(), (x,), "site.onnx", dynamic_shapes=dimensions)
     shapes = [(1, 16, 5, 1), x.shape, (8, 16, 5, 64)] if dynamic else [x.shape] * 3
     built = building.build("site.onnx", Profile(*({"x": shape} for shape in shapes)), True)
-    assert (built.engine.plugin_layers, built.engine.layers) == (1, 1)
+    assert (built.engine.plugin_layers, len(built.engine.kernels)) == (1, 1)
     assert struct.pack("d", np.float32(1e-12)) in built.engine.data
     assert not built.reason.count("failed")
 

@@ -18,7 +18,6 @@ OnProgress = Callable[[str, int, int], bool]
 class Engine(NamedTuple):
     data: bytes
     plugin_layers: int
-    layers: int  # of the network, before TensorRT fuses any
     kernels: list[str]  # empty if TensorRT did not list them
     usual_shapes: Shapes
 
@@ -41,7 +40,7 @@ def compile_model(
             config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
         configure(config)
         data = bytes(checked(builder.build_serialized_network(network, config)))
-        return Engine(data, sum(map(_is_ours, network)), len(network), kernels, usual_shapes)
+        return Engine(data, sum(map(_is_ours, network)), kernels, usual_shapes)
 
 
 def _first_error(parser: Any) -> str:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from l2norm import graph, spec
 from l2norm.graph.functions import complete_attributes
-from l2norm.graph.nodes import node_dtype
+from l2norm.graph.nodes import node_dtype, read_attributes
 from l2norm.graph.opset import inline
 from l2norm.trt.fields import CHANNELS_LAST_NAMESPACE
 from l2norm.trt.formats import is_on_channels
@@ -92,10 +92,6 @@ def without_calls(model: ir.Model) -> ir.Model:
     return model
 
 
-def _axes(node: ir.Node) -> tuple[int, ...]:
-    return graph.read_attributes(node).axes
-
-
 def _shape(node: ir.Node) -> ir.Shape | None:
     return next((v.shape for v in (*node.inputs[:1], *node.outputs[:1]) if v and v.shape), None)
 
@@ -104,12 +100,12 @@ def _kind(node: ir.Node) -> Hashable:
     """What decides how TensorRT fuses a node: the node itself, its shape and its neighbours."""
     before = (value.producer() for value in node.inputs[:1] if value)
     neighbours = tuple(other and other.op_type for other in (*before, *node.successors()))
-    return node.op_type, node_dtype(node), _axes(node), str(_shape(node)), neighbours
+    return node.op_type, node_dtype(node), read_attributes(node).axes, str(_shape(node)), neighbours
 
 
 def _standard_routes(node: ir.Node) -> list[Route]:
     shape = _shape(node)
-    is_on_last_axis = {-1, len(shape or ()) - 1}.intersection(_axes(node))
+    is_on_last_axis = {-1, len(shape or ()) - 1}.intersection(read_attributes(node).axes)
     if needs_unit(node) and not is_on_last_axis:
         return [Route.STANDARD, Route.THREE_SUMS]
     return [Route.STANDARD]
@@ -121,6 +117,6 @@ def _plugin_routes(node: ir.Node) -> list[Route]:
     # It has no unpadded channels-last format for these.
     has_format = (node_dtype(node), rank) != (ir.DataType.FLOAT16, 5)
     has_format &= node_dtype(node) != ir.DataType.BFLOAT16
-    if is_rtx() and has_format and is_on_channels(_axes(node), rank):
+    if is_rtx() and has_format and is_on_channels(read_attributes(node).axes, rank):
         return [Route.PLUGIN, Route.CHANNELS_LAST]
     return [Route.PLUGIN]
