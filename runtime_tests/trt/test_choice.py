@@ -79,6 +79,17 @@ def test_the_command_says_what_it_chose_and_why_and_what_the_engine_needs():
     assert not report["needs_plugin"]
 
 
+def test_engines_that_would_be_described_alike_share_a_line():
+    steps = (f"h{n} = MatMul(y{n}, w{n})" + cli.chain(f"h{n}", f"y{n + 1}") for n in range(3))
+    signature = "(float[2, 8] y0) => (float[2, 32] y3)"
+    path = cli.write_fused(
+        "x.onnx", "".join(steps), signature, w0=(8, 16), w1=(16, 24), w2=(24, 32)
+    )
+    lines = cli.run("engine", path, "-o", "x.engine").stdout.splitlines()
+    assert "of the 5 engines built" in lines[-2]
+    assert len(set(lines)) == len(lines)
+
+
 def search_by_time(monkeypatch, seconds, kinds=1):
     """An engine's plugin layers save a kernel each, and it runs for `seconds(plan)`."""
 

@@ -84,8 +84,8 @@ def engine(
     if not nodes:
         print_line("The file has no fused node. `l2norm fuse` makes them.")
         return
-    for number, attempt in enumerate(built.attempts):
-        print_line(f"  {'Tried' if number else 'Chose'} {_describe(attempt)}")
+    for number, text in enumerate(dict.fromkeys(map(_describe, built.attempts))):
+        print_line(f"  {'Tried' if number else 'Chose'} {text}")
     if built.reason:
         print_line(built.reason)
     if needs_plugin:

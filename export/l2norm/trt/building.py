@@ -122,7 +122,9 @@ def build(
     with each_warning_once():
         chosen, engine = search.run()
     attempts = [
-        Attempt(dict(Counter(route.value for route in routes.of_nodes(plan))), *figures)
+        Attempt(
+            dict(Counter(route.value for route in routes.of_nodes(plan)).most_common()), *figures
+        )
         for plan, figures in sorted(search.trials.items(), key=lambda item: item[0] != chosen)
     ]
     reason = search.reason(chosen)
