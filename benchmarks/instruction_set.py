@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -23,6 +24,8 @@ def choose(name: str | None) -> None:
     if name != cpu.instruction_sets()[0]:
         os.environ["ATEN_CPU_CAPABILITY"] = "avx2" if name == "avx2" else "default"
         os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2" if name == "avx2" else "SSE41"
+        # Inductor would reuse code that it wrote for wider vectors, and give wrong results.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path("build", "inductor", name).absolute())
 
 
 def describe_machine(name: str | None) -> dict[str, Any]:
