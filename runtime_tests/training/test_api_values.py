@@ -12,7 +12,7 @@ from runtime_tests.training.routes import ApiTrainer
 
 pytestmark = pytest.mark.training_api
 
-LOGITS = torch.tensor([-100, -60, -18, -5, -1, 0, 0.5, 2, 18, 60, 100])
+LOGITS = torch.tensor([-100, -88.5, -60, -18, -5, -1, 0, 0.5, 2, 15, 18, 60, 100])
 
 
 def api_trainer(model, example, folder, loss=None, **options):

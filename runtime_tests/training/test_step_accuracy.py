@@ -25,6 +25,7 @@ WITH_TAILS = {
     "expm1": lambda x: (x / 1000).expm1(),
     "logaddexp": lambda x: torch.logaddexp(x, torch.zeros_like(x)),
     "bce": lambda x: F.binary_cross_entropy((-x.abs()).sigmoid(), (x > 0) * 1.0, reduction="none"),
+    "subnormal bce": lambda x: F.binary_cross_entropy((x / 256 - 88).sigmoid(), torch.ones_like(x)),
 }
 
 

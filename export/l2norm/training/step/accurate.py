@@ -27,6 +27,12 @@ def _glu(x: Tensor, dim: int = -1) -> Tensor:
     return x.narrow(dim, 0, half) * x.narrow(dim, half, half).sigmoid()
 
 
+def _log(x: Tensor) -> Tensor:
+    """ONNX Runtime's Log takes a subnormal number for the smallest normal one."""
+    lift = torch.where(x < torch.finfo(torch.float32).tiny, 2.0**24, torch.ones_like(x))
+    return (x * lift).log() - lift.log()
+
+
 def _log1p(x: Tensor) -> Tensor:
     """The second term makes up for the rounding of 1 + x."""
     rounded = 1.0 + x
@@ -50,7 +56,7 @@ def _reduced(losses: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
 def _binary_cross_entropy(
     p: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN
 ) -> Tensor:
-    positive, negative = (log.clamp_min(_LEAST_LOG) for log in (p.log(), (-p).log1p()))
+    positive, negative = (log.clamp_min(_LEAST_LOG) for log in (_log(p), (-p).log1p()))
     return _reduced((target - 1.0) * negative - target * positive, weight, reduction)
 
 

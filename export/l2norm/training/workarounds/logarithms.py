@@ -14,7 +14,9 @@ _ON_THE_WAY = (
     *("Identity", "Unsqueeze"),
 )
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
+_SMALLEST_SIGMOID = 1 / float(np.finfo(np.float32).max)  # Below this, PyTorch's is 0.
 _BCE_FLOOR, _BCE_EPSILON = -100, 1e-12
+_SATURATED = 20.0  # From this logit on, a float32 sigmoid is 1.
 
 
 def steady_logarithms(graph: ir.Graph) -> None:
@@ -32,11 +34,17 @@ def steady_logarithms(graph: ir.Graph) -> None:
         _sharpen_sigmoids(probability, seen)
         if is_floored:
             # BCELoss floors log(0) at -100, and the floor's zero gradient would be divided by 0.
-            is_zero = op("Less", op("Abs", probability), _SMALLEST_NORMAL)
-            finite = op("Log", op("Where", is_zero, 1.0, probability))
+            is_zero = op("Less", op("Abs", probability), _SMALLEST_SIGMOID)
+            finite = _log(op, op("Where", is_zero, 1.0, probability))
             if any(map(_is_bce_floor, node.successors())):
                 finite = _with_bounded_gradient(op, finite, probability)
             op.become("Where", is_zero, -np.inf, finite)
+
+
+def _log(op: Editor, x: ir.Value) -> ir.Value:
+    """ONNX Runtime's Log takes a subnormal number for the smallest normal one."""
+    lift = op("Where", op("Less", x, _SMALLEST_NORMAL), 2.0**24, 1.0)
+    return op("Sub", op("Log", op("Mul", x, lift)), op("Log", lift))
 
 
 def _is_bce_floor(node: ir.Node) -> bool:
@@ -48,10 +56,23 @@ def _with_bounded_gradient(op: Editor, logarithm: ir.Value, probability: ir.Valu
     line = op("Div", probability, _BCE_EPSILON)
     is_tiny = op("Less", probability, _BCE_EPSILON)
     line = op("Where", is_tiny, line, 0.0)
-    # No gradient passes through an integer, and 20 bits after the point lose nothing here.
-    fixed = op("Cast", op("Mul", op("Sub", logarithm, line), 2.0**20), to=ir.DataType.INT64)
-    rest = op("Div", op("Cast", fixed, to=ir.DataType.FLOAT), 2.0**20)
+    rest = _detached(op, op("Sub", logarithm, line))
     return op("Where", is_tiny, op("Add", line, rest), logarithm)
+
+
+def _detached(op: Editor, x: ir.Value) -> ir.Value:
+    """No gradient passes through an integer, and 30 bits after the point lose nothing here."""
+    fixed = op("Cast", op("Mul", x, 2.0**30), to=ir.DataType.INT64)
+    return op("Div", op("Cast", fixed, to=ir.DataType.FLOAT), 2.0**30)
+
+
+def _pytorchs_sigmoid(op: Editor, x: ir.Value | None) -> ir.Value:
+    """Its slope is p · (1 - p) of the rounded p, so that the rounding cancels in log(1 - p)."""
+    rounded = _detached(op, exact := sigmoid(op, x))
+    slope = op("Mul", rounded, op("Sub", 1.0, rounded))
+    bounded = op("Where", op("Less", op("Abs", x), _SATURATED), x, 0.0)
+    tangent = op("Add", rounded, op("Mul", slope, op("Sub", bounded, _detached(op, bounded))))
+    return op("Where", op("Greater", x, 0.0), tangent, exact)
 
 
 def _from_logit(op: Editor, probability: ir.Value) -> ir.Value | None:
@@ -89,6 +110,6 @@ def _sharpen_sigmoids(probability: ir.Value, seen: set[ir.Value]) -> None:
         seen.add(value)
         if node := made_by(value, "Sigmoid"):
             op = Editor(node)
-            op.become("Identity", sigmoid(op, *node.inputs))
+            op.become("Identity", _pytorchs_sigmoid(op, *node.inputs))
         elif node := made_by(value, *_ON_THE_WAY):
             pending.extend(node.inputs)
