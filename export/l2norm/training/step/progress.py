@@ -1,12 +1,10 @@
 """Shows the stage of a long job on a terminal, and prints nothing anywhere else."""
 
 import logging
+import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 
 
 @contextmanager
@@ -22,6 +20,12 @@ def _muted(logger: logging.Logger) -> Iterator[None]:
 @contextmanager
 def stages() -> Iterator[Callable[[str], None]]:
     """Call the result with the name of each stage as it begins. The line is erased at the end."""
+    # Importing rich draws a random number, which would shift a program that has set its seed.
+    seeded = random.getstate()
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+
+    random.setstate(seeded)
     is_terminal = bool(sys.stderr and sys.stderr.isatty())
     columns = SpinnerColumn(), "{task.description}", TimeElapsedColumn()
     console = Console(stderr=True)
