@@ -20,6 +20,7 @@ import l2norm
 from benchmarks.memory import peak_megabytes
 from examples.arcface import CosineHead, arcface_loss
 from l2norm.bench import machine
+from l2norm.bench.peers.onnxruntime import session_options
 from l2norm.bench.timing import time_interleaved
 from l2norm.cli.output import print_table
 from l2norm.training.artifacts import upstream
@@ -65,11 +66,9 @@ def generate(size: Size, folder: Path) -> None:
 
 
 def open_step(size: Size, folder: Path, variant: str, threads: int) -> Callable[[], np.ndarray]:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
     state = api.CheckpointState.load_checkpoint(folder / f"{variant}_checkpoint")
     path = folder / f"{variant}_training_model.onnx"
-    module = api.Module(path, state, session_options=l2norm.ort.register(options))
+    module = api.Module(path, state, session_options=l2norm.ort.register(session_options(threads)))
     optimizer, batch = api.Optimizer(folder / "l2norm_optimizer_model.onnx", module), example(size)
 
     def step() -> np.ndarray:

@@ -12,12 +12,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import torch
 
 from benchmarks.memory import peak_megabytes
 from benchmarks.training_models import HELD_OUT, TUNED, Task
 from l2norm.bench import machine
+from l2norm.bench.peers.onnxruntime import session_options
 from l2norm.bench.timing import time_interleaved
 from l2norm.cli.output import print_table
 from l2norm.training import Trainer, export_step
@@ -41,10 +41,8 @@ def export(name: str, root: Path) -> Path:
 
 
 def open_ours(folder: Path, threads: int) -> Callable[[], float]:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
     with np.load(folder / "batch.npz") as batch:
-        return partial(Trainer(folder, sess_options=options).step, *batch.values())
+        return partial(Trainer(folder, sess_options=session_options(threads)).step, *batch.values())
 
 
 def open_pytorchs(name: str, threads: int) -> Callable[[], float]:

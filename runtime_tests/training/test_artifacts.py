@@ -57,7 +57,7 @@ def test_the_signature_is_upstreams():
 def test_nothing_else_is_touched_and_nothing_is_printed(is_large, tmp_path, monkeypatch, capfd):
     from onnxruntime.training import onnxblock
 
-    from l2norm.training.artifacts import models as preparation
+    from l2norm.training.artifacts import preparation
 
     if is_large:
         monkeypatch.setattr(preparation, "_LARGEST_IN_MEMORY", 0)

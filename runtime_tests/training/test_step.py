@@ -122,6 +122,7 @@ def test_backward_operators_that_onnx_lacks(tmp_path):
         "max_pool": nn.MaxPool2d(3, 2, 1),
         "average_pool": nn.AvgPool2d(3, 2, 1, count_include_pad=False),
         "adaptive_pool": nn.AdaptiveAvgPool2d((3, 4)),
+        "adaptive_max_pool": lambda x: F.adaptive_max_pool2d(x, (1, 2)),
         "group_norm": nn.GroupNorm(2, 4),
         "ignored_label": lambda x: F.cross_entropy(x[0, 0, :2], torch.tensor([-100, 3])),
         "diagonal": lambda x: x[0, 0].clone().fill_diagonal_(2.0),

@@ -180,6 +180,12 @@ def test_parameters_may_share_a_tensor_but_not_its_memory(tmp_path):
     assert_pytorchs_gradients(Trainer(tmp_path), (X,), model, model(X).mean())
 
 
+def test_a_cumulative_average_is_refused_by_name(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3, momentum=None))
+    with pytest.raises(L2NormError, match=r"'model\.1' has momentum=None"):
+        export_summed(model, X, tmp_path)
+
+
 def test_a_scheduler_is_named_and_its_rate_of_zero_refused(tmp_path):
     optimizer = torch.optim.SGD((model := nn.Linear(4, 3)).parameters(), 0.5)
     scheduler = lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)
@@ -197,8 +203,9 @@ def test_a_scheduler_is_named_and_its_rate_of_zero_refused(tmp_path):
         lambda y: y.sum() * y.detach().numpy().max(),
         lambda y: y.view(7).sum(),
         lambda y: torch.linalg.svdvals(y).sum(),
+        lambda y: F.avg_pool3d(y[None, None, None], (1, 2, 2)).sum(),
     ],
-    ids=["branch on data", "NumPy", "wrong in PyTorch", "no ONNX form"],
+    ids=["branch on data", "NumPy", "wrong in PyTorch", "no ONNX form", "none for the gradient"],
 )
 def test_a_failure_gives_the_users_line(loss, tmp_path):
     place = f"at {__file__}:{loss.__code__.co_firstlineno}: "

@@ -154,6 +154,18 @@ def variable_sizes(
     return FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True, static_shapes=True), sizes
 
 
+def core_decompositions() -> Mapping[Any, Callable[..., Any]]:
+    from torch._decomp import core_aten_decompositions
+
+    return core_aten_decompositions()
+
+
+def decompositions_of(operators: list[Any]) -> Mapping[Any, Callable[..., Any]]:
+    from torch._decomp import get_decompositions
+
+    return get_decompositions(operators)
+
+
 def onnx_registry(opset: int) -> Any:
     """PyTorch's translations."""
     from torch.onnx._internal.exporter import _registration

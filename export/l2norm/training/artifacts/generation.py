@@ -13,7 +13,7 @@ from l2norm.staging import staged
 from l2norm.training.workarounds.gradient_mends import running_statistics
 
 with needs_extra("train"):
-    from l2norm.training.artifacts import models, upstream
+    from l2norm.training.artifacts import preparation, upstream
 
 
 def generate_artifacts(
@@ -37,7 +37,7 @@ def generate_artifacts(
     nothing in it changes unless every artifact could be made.
     """
     trained, frozen = list(requires_grad or ()), list(frozen_params or ())
-    prepared = models.prepare(model, trained, frozen)
+    prepared = preparation.prepare(model, trained, frozen)
     # As in PyTorch, a parameter that nothing reads stays as it is.
     idle = [name for name in trained if not prepared.graph.initializers[name].uses()]
     trained = [name for name in trained if name not in idle]
@@ -53,7 +53,7 @@ def generate_artifacts(
 
     with staged(stem.parent) as folder, upstream.contained(folder) as scratch:
         upstream.generate_artifacts(
-            models.as_argument(prepared, scratch),
+            preparation.as_argument(prepared, scratch),
             requires_grad=trained,
             frozen_params=frozen,
             loss=loss,
@@ -66,7 +66,7 @@ def generate_artifacts(
             loss_input_names=loss_input_names,
         )
         for path in list(folder.glob("*.onnx")):
-            models.finish(path)
+            preparation.finish(path)
             upstream.check_kernels(path, library)
             if ort_format:
                 upstream.convert_to_ort_format(path, library)

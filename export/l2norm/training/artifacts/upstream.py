@@ -33,7 +33,7 @@ from onnxruntime.training import artifacts
 from onnxruntime.training.onnxblock import Block
 from onnxruntime.training.onnxblock import _training_graph_utils as graphs
 
-from l2norm.training.artifacts import gradients, models
+from l2norm.training.artifacts import gradients, preparation
 
 generate_artifacts = artifacts.generate_artifacts
 
@@ -126,10 +126,10 @@ def _replacements(scratch: Path) -> list[tuple[Any, str, Callable[..., Any]]]:
 
     def with_mended_values(move: Callable[..., None], model: Any, *args: Any) -> None:
         move(model, *args)  # The loss is in the model by now, and this takes the weights out.
-        models.mend_values(model)
+        preparation.mend_values(model)
 
     def with_mends(optimise: Callable[..., Any], model: bytes, trained: Any, *args: Any) -> Any:
-        return optimise(models.with_sound_gradients(model, trained), trained, *args)
+        return optimise(preparation.with_sound_gradients(model, trained), trained, *args)
 
     return [
         (Block, "__init__", create_block),

@@ -192,6 +192,11 @@ class _Operands(internals.TorchDispatchMode):
             given["target"] = checks.in_range(given["target"], classes, "a label", 0, ignored)
         elif name in _BY_ID:
             given["indices"] = checks.in_range(given["indices"], x.shape[0], "an embedding's id")
+            if (offsets := given.get("offsets")) is not None:
+                ends = offsets.new_full((1,), given["indices"].shape[0])
+                wrong = (offsets > torch.cat([offsets, ends])[1:]) | (offsets[0] != 0)
+                cause = "a bag's offsets do not rise from 0 to at most the number of ids"
+                given["offsets"] = checks.checked(offsets, wrong, cause)
         elif name in _ALONG_AN_AXIS or name == "take":
             count = x.shape[given["dim"]] if "dim" in given and x.dim() else x.numel()
             first = -count if name in ("take", "index_fill") else 0

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import core_aten_decompositions, get_decompositions
 
-from l2norm.training.step import batch_norm, masks
+from l2norm.torch import internals
+from l2norm.training.step import batch_norm, embeddings, masks
 from l2norm.training.step.faster import placeholders
 from l2norm.training.step.faster.convolutions import windows_are_affordable
 
@@ -33,7 +33,7 @@ def _matrix_times_vector(matrix: Tensor, vector: Tensor) -> Tensor:
     return matrix.mm(vector.unsqueeze(1)).squeeze(1)
 
 
-FORWARD = {aten.mv.default: _matrix_times_vector}
+FORWARD = {aten.mv.default: _matrix_times_vector, **embeddings.FORWARD}
 
 
 def _per_axis(values: Ints, count: int) -> list[int]:
@@ -107,14 +107,18 @@ def _convolution_backward(
     return dx, dweight, dy.sum([0, *range(2, dy.dim())])
 
 
+def _to_largest(rank: int, dy: Tensor, x: Tensor, indices: Tensor) -> Tensor:
+    zeros, indices, dy = (tensor.flatten(-rank) for tensor in (torch.zeros_like(x), indices, dy))
+    return zeros.scatter_add(-1, indices, dy).view(x.shape)
+
+
 def _max_pool_backward(rank: int, dy: Tensor, x: Tensor, *geometry_and_indices: Any) -> Tensor:
     size, stride, padding, dilation, ceil_mode, indices = geometry_and_indices
     geometry = [_per_axis(v, rank) for v in (size, stride or size, padding, dilation)]
     is_small = math.prod(geometry[0]) <= placeholders.LARGEST_POOL
     if is_small and x.dim() == rank + 2 and _has_fixed_positions(x, dy):
         return placeholders.max_pool_gradient(dy, x, *geometry, int(ceil_mode))
-    zeros, indices, dy = (tensor.flatten(-rank) for tensor in (torch.zeros_like(x), indices, dy))
-    return zeros.scatter_add(-1, indices, dy).view(x.shape)
+    return _to_largest(rank, dy, x, indices)
 
 
 def _pooled_back(dy: Tensor, x: Tensor, pool_1d: Callable[[Tensor, int], Tensor]) -> Tensor:
@@ -168,18 +172,6 @@ def _slice_backward(dy: Tensor, sizes: Ints, axis: int, start: int, end: int, st
     return _padded(dy, axis, before, size - before - dy.shape[axis])
 
 
-def _embedding_backward(
-    dy: Tensor, indices: Tensor, rows: int, padding_index: int, by_frequency: bool
-) -> Tensor:
-    """With ScatterElements: ONNX Runtime's ScatterND loses updates when threads meet on a row."""
-    indices, dy = indices.reshape(-1, 1).long(), dy.reshape(-1, dy.shape[-1])
-    if by_frequency:
-        counts = dy.new_zeros(rows, 1).scatter_add(0, indices, torch.ones_like(dy[:, :1]))
-        dy = dy / counts.gather(0, indices)
-    dy = dy.masked_fill(indices == padding_index, 0) if padding_index >= 0 else dy
-    return dy.new_zeros(rows, dy.shape[1]).scatter_add(0, indices.expand_as(dy), dy)
-
-
 class _Dropout:
     """Masks as a hash of the step count, so that a resumed run draws what an unbroken one does."""
 
@@ -216,24 +208,24 @@ def table(steps: Callable[[], Tensor]) -> dict[Any, Callable[..., Any]]:
     """The decompositions for one trace. `steps` gives the step count inside that trace."""
     random = _Dropout(steps)
     # Other forward operators stay whole, since the exporter has fused nodes for many of them.
-    known = core_aten_decompositions()
+    known = internals.core_decompositions()
     return {
         **{op: function for op, function in known.items() if "backward" in op.name()},
         **FORWARD,
-        **get_decompositions(_WITH_SAVED_OUTPUTS),
-        **get_decompositions(_LABEL_LOSSES),
+        **internals.decompositions_of([*_WITH_SAVED_OUTPUTS, *_LABEL_LOSSES]),
         **masks.GRADIENTS,
+        **embeddings.GRADIENTS,
         aten.native_batch_norm.default: batch_norm.forward,
         aten._native_batch_norm_legit.default: batch_norm.forward,
         aten.native_batch_norm_backward.default: batch_norm.backward,
         aten.convolution_backward.default: _convolution_backward,
         aten.max_pool2d_with_indices_backward.default: partial(_max_pool_backward, 2),
         aten.max_pool3d_with_indices_backward.default: partial(_max_pool_backward, 3),
+        aten.adaptive_max_pool2d_backward.default: partial(_to_largest, 2),
         aten.avg_pool2d_backward.default: _average_pool_backward,
         aten._adaptive_avg_pool2d_backward.default: _adaptive_pool_backward,
         aten.select_backward.default: _select_backward,
         aten.slice_backward.default: _slice_backward,
-        aten.embedding_dense_backward.default: _embedding_backward,
         aten.native_dropout.default: random.dropout,
         aten.bernoulli_.float: random.bernoulli_,
     }

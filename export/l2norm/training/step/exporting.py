@@ -20,7 +20,7 @@ from l2norm.staging import staged
 from l2norm.training import step_format
 from l2norm.training.step import (
     accurate,
-    comparison,
+    agreement,
     decompositions,
     faster,
     in_place,
@@ -63,12 +63,18 @@ def export_step(
             raise L2NormError(f"dynamic_axes has {name!r}: {variable}, which is not in the batch")
 
     refusals.refuse_hooks(optimizer, objective.parameters_by_name())
+    refusals.refuse_cumulative_averages(model)
     notes = refusals.notes_on_schedulers(optimizer)
     examples = {**batch, **state}
 
-    with staged(Path(directory)) as scratch, progress.stages() as begin, _no_garbage_collection():
+    with (
+        staged(Path(directory)) as scratch,
+        progress.stages() as begin,
+        _no_garbage_collection(),
+        _no_fused_transformers(),
+    ):
         begin("Running the example batch")
-        eager, roots = comparison.Eager(objective, update.members), substitution.RootFinder()
+        eager, roots = agreement.Eager(objective, update.members), substitution.RootFinder()
         expected = eager.first_run(examples, roots)
         signature = Signature(examples, axes)
         begin("Finding the normalisations")
@@ -82,11 +88,11 @@ def export_step(
         }
         refuse_shared_memory(weights, changing)
         refusals.refuse_baked_weights(graph, changing)
-        reference: comparison.Reference = eager
-        if left_to_chance := comparison.draws_random_numbers(graph):
+        reference: agreement.Reference = eager
+        if left_to_chance := agreement.draws_random_numbers(graph):
             notes.append("The step draws random numbers, so it was not compared with PyTorch.")
         elif eager.has_drawn:
-            reference = comparison.of_trace(graph, outputs)
+            reference = agreement.of_trace(graph, outputs)
             expected = reference(examples)
         begin("Translating the step to ONNX")
         step = _translated(graph, signature, list(examples), outputs)
@@ -95,9 +101,9 @@ def export_step(
         in_place.order_writes_last(step)
         save_model(step, scratch / step_format.STEP_MODEL, external_data=False)
         begin("Comparing the step with PyTorch")
-        actual = comparison.run_file(scratch / step_format.STEP_MODEL, examples, outputs)
+        actual = agreement.run_file(scratch / step_format.STEP_MODEL, examples, outputs)
         if not left_to_chance:
-            comparison.compare(actual, expected, reference, examples)
+            agreement.compare(actual, expected, reference, examples)
         begin("Exporting the model for prediction")
         eval_inputs = [*inputs, *objective.model_weights()]
         _write_eval(objective, signature, eval_inputs, changing, scratch / step_format.EVAL_MODEL)
@@ -117,6 +123,17 @@ def _no_garbage_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def _no_fused_transformers() -> Iterator[None]:
+    """In evaluation mode they take a path that cannot be traced, and that rounds differently."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 def _named(stem: str, tensors: Tensor | Sequence[Tensor]) -> Tensors:

@@ -3,6 +3,7 @@
 import gc
 
 import torch
+from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from l2norm.errors import L2NormError
@@ -10,6 +11,7 @@ from l2norm.torch import internals
 from l2norm.training.step.signature import Tensors
 
 _IDLE_SHARE = 1e-6  # of a group's rate before its scheduler: too little ever to learn
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
 def refuse_hooks(optimizer: torch.optim.Optimizer, parameters: Tensors) -> None:
@@ -27,6 +29,18 @@ def refuse_hooks(optimizer: torch.optim.Optimizer, parameters: Tensors) -> None:
         raise L2NormError(
             "the optimizer's step was replaced, and the export would follow PyTorch's"
         )
+
+
+def refuse_cumulative_averages(model: nn.Module) -> None:
+    for name, layer in model.named_modules(prefix="model"):
+        is_averaging = (
+            isinstance(layer, _BATCH_NORMS) and layer.training and layer.track_running_stats
+        )
+        if is_averaging and layer.momentum is None:
+            raise L2NormError(
+                f"{name!r} has momentum=None, for which PyTorch computes the average's factor in "
+                "Python: give it a momentum, such as 0.1"
+            )
 
 
 def notes_on_schedulers(optimizer: torch.optim.Optimizer) -> list[str]:

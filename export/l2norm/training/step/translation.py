@@ -65,8 +65,10 @@ def translate(graph: fx.GraphModule) -> ir.Model:
         internals.translate_into(model, graph.graph, _registry())
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().split("\n\n")[0]
-        used = graph.meta["places"].items()
-        place = next((place for name, place in used if f"{name}]" in str(error)), "")
+        if missing := re.search(r"No ONNX function found for <OpOverload\(op='([\w.]+)", cause):
+            cause = f"{missing[1]} has no ONNX form"
+        used, failed = graph.meta["places"].items(), str(error).replace("_backward.", ".")
+        place = next((place for name, place in used if f"{name}]" in failed), "")
         raise UntranslatableError(f"PyTorch cannot export the model{place}: {cause}") from error
     version_converter.convert_version(model, _OPSET)
     for value in [value for value in model.graph.inputs if value.name in constants]:
