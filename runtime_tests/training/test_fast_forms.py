@@ -35,9 +35,13 @@ def assert_autograds(model, x, folder):
     expected[step_format.LOSS] = loss.detach().numpy()
     # The exporter rounds Python's numbers, such as an epsilon, to float32.
     share = 2e-5 if x.dtype == torch.float32 else 2e-7
-    for name, actual in zip(expected, session.run(list(expected), feeds), strict=True):
-        limit = share * np.abs(expected[name]).max()
-        np.testing.assert_allclose(actual, expected[name], rtol=0, atol=limit, err_msg=name)
+    # A buffer that the step leaves alone has no output.
+    actual = {step_format.NEXT + name: value for name, value in feeds.items()}
+    names = [output.name for output in session.get_outputs()]
+    actual.update(zip(names, session.run(names, feeds), strict=True))
+    for name, value in expected.items():
+        limit = share * np.abs(value).max()
+        np.testing.assert_allclose(actual[name], value, rtol=0, atol=limit, err_msg=name)
 
 
 class Squared(Branches):
