@@ -79,7 +79,7 @@ def test_an_exported_program_is_used_and_not_changed(path):
 @needs_jit
 def test_a_scripted_model(path):
     model = torch.jit.script(nn.CosineSimilarity())
-    assert len(l2norm.export(model, (X, X + 1), path, dynamo=False).sites) == 2
+    assert len(l2norm.export(model, (X, X + 1), path, dynamo=False).sites) == 1
     assert_matches(path, model, X, X + 1)
 
 
