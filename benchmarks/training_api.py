@@ -20,7 +20,7 @@ import l2norm
 from benchmarks.memory import peak_megabytes
 from examples.arcface import CosineHead, arcface_loss
 from l2norm.bench import machine
-from l2norm.bench.peers.onnxruntime import session_options
+from l2norm.bench.sessions import session_options
 from l2norm.bench.timing import time_interleaved
 from l2norm.cli.output import print_table
 from l2norm.training.artifacts import upstream

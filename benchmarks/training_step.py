@@ -17,7 +17,7 @@ import torch
 from benchmarks.memory import peak_megabytes
 from benchmarks.training_models import HELD_OUT, TUNED, Task
 from l2norm.bench import machine
-from l2norm.bench.peers.onnxruntime import session_options
+from l2norm.bench.sessions import session_options
 from l2norm.bench.timing import time_interleaved
 from l2norm.cli.output import print_table
 from l2norm.training import Trainer, export_step
