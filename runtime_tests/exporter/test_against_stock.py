@@ -63,7 +63,7 @@ def _cosines(x, table):
     return (
         cosine_similarity(x, x.flip(0), eps=1e-6).argmax(),
         cosine_similarity(x[:1], x.exp()).topk(2).indices,
-        cosine_similarity(x.sin()[:, None], x.sin()[None], -1).float().acos(),
+        cosine_similarity(x.sin()[:, None], x.sin()[None], -1).acos(),
         cosine_similarity(x.cos()[:, None], table[None], -1).topk(2).indices,
     )
 

@@ -265,4 +265,5 @@ def pairings(
         if first := next(found, None):
             yield first
             yield from islice(found, _ATTEMPTS)
-            return
+            if not node.is_dot:  # In another export, a dot's name may be that of a sum of squares.
+                return
