@@ -203,7 +203,8 @@ class Expansion:
             total = self._sum(self._op("Mul", x, x))
         elif Style.STORES_SQUARES in style:
             total = self._sum(self._op("Pow", x, self._real(2.0)))
-        elif self._is_used("sum_epsilon"):
+        elif self._is_used("sum_epsilon") or self._stash.value != ir.DataType.FLOAT:
+            # ONNX Runtime 1.19 takes the root of a float64 ReduceL2 in float32.
             total = self._reduce("ReduceSumSquare", x)
         else:
             return self._reduce("ReduceL2", x)
