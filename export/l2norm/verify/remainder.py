@@ -54,6 +54,10 @@ def graft(model: ir.Model, original: ir.Model, pairs: Sequence[Pair]) -> None:
         is_float32 = new.dtype == ir.DataType.FLOAT
         if last.graph is original.graph and last.domain != spec.DOMAIN and is_float32:
             kept.append(old)
+    for ours, theirs in zip(model.graph.outputs, original.graph.outputs, strict=False):
+        # The stock TorchScript export gives a float16 cosine as float32.
+        if pairs and (ours.dtype, theirs.dtype) == (ir.DataType.FLOAT16, ir.DataType.FLOAT):
+            theirs.type = theirs.shape = None
     original.graph.outputs.extend(kept)
     original.opset_imports.update({**model.opset_imports, **original.opset_imports})
     original.functions.update({k: f for k, f in model.functions.items() if f.name in FORWARD})
@@ -101,7 +105,7 @@ class _Outline:
             if node := value.producer():
                 given = sorted(node.attributes.items())
                 attributes = {name: self._attribute(value, a) for name, a in given}
-                inputs = list(map(self._refer_to, node.inputs))
+                inputs = {n: self._refer_to(x) for n, x in enumerate(node.inputs) if x}
                 self.wiring.append((node.op_identifier(), value.index(), attributes, inputs))
             else:
                 self.wiring.append(value.graph and value.graph.inputs.index(value))
