@@ -53,7 +53,9 @@ class Rows:
         for attributes in nodes:
             inside, clamp, added, *product = spec.named_epsilons(attributes).values()
             norms += [max(math.sqrt(inside), clamp) + added, *map(math.sqrt, product)]
-        edges = [factor * norm / math.sqrt(self.length or 1) for norm in norms for factor in (1, 4)]
+        # A tensor that meets itself needs a size at which its rows lie on both sides of a clamp.
+        steps = np.geomspace(1, 8, 12) if self.is_dot and len(self.shapes) == 1 else (1, 4)
+        edges = [step * norm / math.sqrt(self.length or 1) for norm in norms for step in steps]
 
         def up_to(most: float) -> set[float]:
             least = max(_SMALLEST, 8 * float(limits.smallest_subnormal))
