@@ -8,16 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from l2norm import ort
 from l2norm.bench.timing import time_interleaved
 from l2norm.errors import needs_extra
 from l2norm.exporter import export
 from l2norm.graph import Report
 
 with needs_extra("cpu"):
-    import onnxruntime
-
-    from l2norm.bench.sessions import session_options
+    from l2norm.bench.sessions import cpu_session
 with needs_extra("torch"):
     import torch
     from torch import nn
@@ -59,14 +56,10 @@ def run(on_step: Callable[[str], object] = lambda step: None) -> tuple[Report, l
         on_step("Exporting NetVLAD")
         torch.onnx.export(model, (features,), stock, verbose=False)
         report = export(model, (features,), fused)
-        routes = {
-            "torch.onnx.export": partial(onnxruntime.InferenceSession, stock),
-            "l2norm.export, without the library": partial(onnxruntime.InferenceSession, fused),
-            "l2norm.export, with the kernel": partial(ort.session, fused),
-        }
         sessions = {
-            route: load(session_options(threads=1), providers=["CPUExecutionProvider"])
-            for route, load in routes.items()
+            "torch.onnx.export": cpu_session(stock, threads=1, with_library=False),
+            "l2norm.export, without the library": cpu_session(fused, threads=1, with_library=False),
+            "l2norm.export, with the kernel": cpu_session(fused, threads=1, with_library=True),
         }
     on_step("Timing")
     feeds = {"features": features.numpy()}

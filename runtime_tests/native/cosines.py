@@ -6,6 +6,7 @@ import numpy as np
 
 from l2norm import native, reference
 from l2norm.native import cpu
+from runtime_tests.native.cosine_abi import cosine_function
 from runtime_tests.parity.cases import EPSILON_FORMS, Pair
 
 
@@ -59,7 +60,7 @@ def kernel(instruction_set, pool=None):
         pointers = (tensor.ctypes.data for tensor in (a, b, c))
         cpu.use_instruction_set(instruction_set)
         try:
-            native.check(cpu.library().l2norm_cpu_cosine_similarity(pair.problem, *pointers, pool))
+            native.check(cosine_function()(pair.problem, *pointers, pool))
         finally:
             cpu.use_instruction_set(cpu.instruction_sets()[0])
         return c

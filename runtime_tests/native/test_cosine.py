@@ -13,6 +13,7 @@ from l2norm import L2NormError, native, reference, spec
 from l2norm.native import cpu
 from runtime_tests import builds
 from runtime_tests.native import cosines, hosts
+from runtime_tests.native.cosine_abi import cosine_function
 from runtime_tests.native.cosines import Pair
 from runtime_tests.parity import values
 from runtime_tests.parity.cases import EPSILON_FORMS
@@ -191,4 +192,4 @@ def test_a_bad_problem_is_refused_with_its_cause(a_shape, b_shape, changes, caus
     for field, value in changes.items():
         setattr(problem, field, value)
     with pytest.raises(L2NormError, match=cause):
-        native.check(cpu.library().l2norm_cpu_cosine_similarity(problem, None, None, None, None))
+        native.check(cosine_function()(problem, None, None, None, None))

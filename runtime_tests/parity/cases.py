@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from l2norm import spec
-from l2norm.native import cpu
+from runtime_tests.native.cosine_abi import describe_cosine
 from runtime_tests.parity import values
 
 # Float32 numbers, as an ONNX attribute holds them.
@@ -110,7 +110,7 @@ class Pair:
     @property
     def problem(self):
         shapes = self.a_shape, self.b_shape
-        return cpu.describe_cosine(self.type, *shapes, self.attributes, self.min_product)
+        return describe_cosine(self.type, *shapes, self.attributes, self.min_product)
 
     @property
     def length(self):

@@ -11,7 +11,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from l2norm import spec
 from l2norm.graph import Report, our_nodes, read_attributes
-from l2norm.graph.nodes import CASTS, RESHAPES, Names, all_nodes, made_by, set_inputs
+from l2norm.graph.nodes import CASTS, RESHAPES, Names, all_nodes, made_by, origins, set_inputs
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _SMALLEST_HALF = float(np.finfo(np.float16).smallest_subnormal)
@@ -22,17 +22,9 @@ _SPREADS = RESHAPES | {"Expand"}
 _INVERSES = {"Div", "Pow", "Reciprocal"}
 
 
-def _through_casts(value: ir.Value | None) -> Iterator[ir.Value]:
-    """The value, then what it was before each cast."""
-    while value:
-        yield value
-        producer = value.producer()
-        value = producer.inputs[0] if producer and producer.op_type in _COPIES else None
-
-
 def true_scalar(value: ir.Value | None) -> float | None:
     """A floating-point constant of one element, as it was before any cast."""
-    tensor = ir.convenience.get_const_tensor(list(_through_casts(value))[-1]) if value else None
+    tensor = ir.convenience.get_const_tensor(origins(value, *_COPIES)[-1]) if value else None
     if tensor is None or tensor.size != 1 or not tensor.dtype.is_floating_point():
         return None
     return float(tensor.numpy().item())
@@ -87,7 +79,7 @@ def recording_epsilons(model: ir.Model) -> Iterator[None]:
 
 
 def _guards_a_root(guard: ir.Node) -> bool:
-    values = (value for operand in guard.inputs for value in _through_casts(operand))
+    values = (value for operand in guard.inputs for value in origins(operand, *_COPIES))
     return any(made_by(value, "ReduceL2", "Sqrt") for value in values)
 
 
@@ -115,7 +107,7 @@ def _loses_guard(node: ir.Node) -> bool:
     if node.domain or node.op_type not in _GUARDS:
         return False
     guards = [value for value in node.inputs if 0 < (true_scalar(value) or 0) < _SMALLEST_HALF]
-    return any(_HALF in (node.outputs[0].dtype, *map(_dtype, _through_casts(g))) for g in guards)
+    return any(_HALF in (node.outputs[0].dtype, *map(_dtype, origins(g, *_COPIES))) for g in guards)
 
 
 class _Widener:

@@ -68,6 +68,15 @@ def made_by(value: ir.Value, *op_types: str) -> ir.Node | None:
     return node if node and node.op_type in op_types and node.domain in STANDARD_DOMAINS else None
 
 
+def origins(value: ir.Value | None, *op_types: str) -> list[ir.Value]:
+    """The value, then each first input on the way back through these standard operators."""
+    found = []
+    while value:
+        found.append(value)
+        value = node.inputs[0] if (node := made_by(value, *op_types)) else None
+    return found
+
+
 def reads_only_shape(node: ir.Node) -> bool:
     """Whether any tensor of the same shape would serve as the node's input."""
     return node.op_type in ("Shape", "Size") and node.domain in STANDARD_DOMAINS

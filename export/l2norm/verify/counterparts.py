@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from l2norm import spec
-from l2norm.graph.nodes import CASTS, MOVES, all_nodes, reads_only_shape
+from l2norm.graph.nodes import CASTS, MOVES, all_nodes, origins, reads_only_shape
 from l2norm.verify.excerpts import Sampler, ancestry, is_constant, reads
 from l2norm.verify.measure import relative_error
 
@@ -154,12 +154,7 @@ def _before_normalising(value: ir.Value) -> list[ir.Value]:
 
 
 def _copied_from(value: ir.Value | None) -> list[ir.Value]:
-    found: list[ir.Value] = []
-    while value and len(found) < _LINE:
-        found.append(value)
-        node = value.producer()
-        value = node.inputs[0] if node and node.op_type in _COPIES else None
-    return found
+    return origins(value, *_COPIES)[:_LINE]
 
 
 def _passed_to(value: ir.Value, op_types: Collection[str]) -> Iterator[ir.Value]:

@@ -4,6 +4,7 @@ import numpy as np
 
 from l2norm import native
 from l2norm.native import cpu
+from runtime_tests.native.cosine_abi import cosine_function
 from runtime_tests.parity.backends import Backend
 from runtime_tests.parity.cases import Pair
 
@@ -57,7 +58,7 @@ class CAbi(Backend):
     def cosine(self, pair):
         def run(a, b):
             c = self.allocate(np.empty(pair.result_shape, a.dtype))
-            self.call(cpu.library().l2norm_cpu_cosine_similarity, pair, a, b, c)
+            self.call(cosine_function(), pair, a, b, c)
             return c
 
         return run

@@ -14,6 +14,7 @@ from torch import fx
 
 from l2norm.errors import L2NormError
 from l2norm.exporter import places
+from l2norm.ort.oldest import MAX_IR_VERSION
 from l2norm.torch import internals
 from l2norm.torch.onnx_translations import TRANSLATIONS
 from l2norm.training.step import batch_checks, faster
@@ -21,7 +22,6 @@ from l2norm.training.step import batch_checks, faster
 Table = Mapping[Any, Callable[..., Any]]
 aten = torch.ops.aten
 _OPSET = 20
-_IR_VERSION = 10  # The newest that ONNX Runtime 1.19.2 loads.
 _COPIES = {op.default for op in (aten.alias, aten.clone, aten.detach, aten._to_copy)}
 
 
@@ -58,7 +58,7 @@ def translate(graph: fx.GraphModule) -> ir.Model:
     """Node for node, with one input and output for each of the graph's. Uses the graph up."""
     _drop_copies(graph.graph)
     constants = _constants_to_inputs(graph)
-    model = ir.Model(ir.Graph([], [], nodes=[], name="main_graph"), ir_version=_IR_VERSION)
+    model = ir.Model(ir.Graph([], [], nodes=[], name="main_graph"), ir_version=MAX_IR_VERSION)
     with places.blamed("PyTorch cannot export the model"):
         internals.promote_types(graph, _mixes_types)
     try:

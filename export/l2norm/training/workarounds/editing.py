@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from l2norm.graph.nodes import reads_only_shape
+from l2norm.graph.nodes import reads_only_shape, set_inputs
 
 Operand = ir.Value | np.ndarray | float | None
 
@@ -42,9 +42,7 @@ class Editor:
         node.op_type = op_type
         for name in set(node.attributes) - set(keep):
             del node.attributes[name]
-        node.resize_inputs(len(inputs))
-        for position, value in enumerate(inputs):
-            node.replace_input_with(position, value)
+        set_inputs(node, inputs)
 
 
 def computed_from(graph: ir.Graph, sources: Iterable[ir.Value]) -> set[ir.Value]:

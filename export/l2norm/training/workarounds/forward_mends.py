@@ -6,7 +6,7 @@ A trainable export gets these, and so does any other model that `generate_artifa
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
-from l2norm.graph.nodes import made_by
+from l2norm.graph.nodes import CASTS, origins
 from l2norm.training.workarounds.editing import Editor
 from l2norm.training.workarounds.spelled_out import spell_out
 
@@ -49,16 +49,11 @@ def _name_the_type(node: ir.Node) -> None:
         node.attributes["to"] = ir.AttrInt64("to", known[0].value)
 
 
-def _is_constant(value: ir.Value | None) -> bool:
-    while value and (cast := made_by(value, "Cast", "CastLike", "Identity")):
-        value = cast.inputs[0]
-    return value is not None and ir.convenience.get_const_tensor(value) is not None
-
-
 def _learn_bounds(node: ir.Node) -> None:
     """Clip passes no gradient to its bounds, so a learned bound would never move."""
     op, (result, *bounds) = Editor(node), node.inputs
-    if all(bound is None or _is_constant(bound) for bound in bounds):
+    uncast = (origins(bound, "Identity", *CASTS)[-1] for bound in bounds if bound)
+    if all(ir.convenience.get_const_tensor(bound) is not None for bound in uncast):
         return
     for op_type, bound in zip(("Max", "Min"), bounds, strict=False):
         if bound is not None:

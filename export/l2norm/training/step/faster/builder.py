@@ -8,15 +8,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from l2norm.graph.nodes import CASTS, origins
+
 
 def numbers_in(value: ir.Value) -> np.ndarray | None:
     """The elements of a constant, seen through the nodes that only reshape, repeat or cast it."""
-    if (constant := ir.convenience.get_const_tensor(value)) is not None:
-        return constant.numpy().ravel()
-    node = value.producer()
-    if node and node.op_type in {"Reshape", "Expand", "Cast", "CastLike"} and node.inputs[0]:
-        return numbers_in(node.inputs[0])
-    return None
+    constant = ir.convenience.get_const_tensor(origins(value, "Reshape", "Expand", *CASTS)[-1])
+    return None if constant is None else constant.numpy().ravel()
 
 
 class Builder:
@@ -51,8 +49,7 @@ class Builder:
 
     def view(self, x: ir.Value, *shape: int) -> ir.Value:
         """Looks through earlier views, since even a node that copies nothing takes time."""
-        while (source := x.producer()) and source.op_type == "Reshape" and source.inputs[0]:
-            x = source.inputs[0]
+        x = origins(x, "Reshape")[-1]
         is_flat = shape == (-1,) and x.shape is not None and x.shape.rank() == 1
         return x if is_flat else self.Reshape(x, shape)
 
