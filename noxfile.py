@@ -63,9 +63,16 @@ def has_arm_tools(session: nox.Session) -> bool:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Everything that runs on the newest ONNX Runtime."""
+    """The installed wheel, on the newest ONNX Runtime."""
     install_wheel(session, "test", *TESTED_EXTRAS)
-    pytest(session, "not training_api and not huge" + " and not arm" * (not has_arm_tools(session)))
+    pytest(session, "not (training_api or huge or sanitizers or arm)")
+
+
+@nox.session(default=False)
+def other_builds(session: nox.Session) -> None:
+    """The native code again: under the sanitizers, and on emulated ARM64 and older x86 CPUs."""
+    install_wheel(session, "test", *TESTED_EXTRAS)
+    pytest(session, "sanitizers or arm" if has_arm_tools(session) else "sanitizers")
 
 
 @nox.session

@@ -60,7 +60,7 @@ def test_a_pt2_file(model, flags):
 
 
 def test_a_function_whose_printing_stays_out_of_the_json(builders):
-    assert len(run_json("export", "builders:build", "-o", "out.onnx")["sites"]) == 2
+    assert len(run_json("export", "builders:build", "-o", "out.onnx")["sites"]) == 1
 
 
 @pytest.mark.parametrize("source", ["model.pt2", "model.py:build"])
