@@ -8,6 +8,7 @@
 
 #include "core/cosine.h"
 #include "core/l2norm_thread_pool.h"
+#include "core/selection.h"
 
 namespace l2norm::cpu {
 
@@ -44,18 +45,20 @@ class Unaligned {
   unsigned char bytes_[sizeof(T)];
 };
 
-// Calls visit(T{}) for the element type T.
+// Calls visit(T{}) for the element type T. Only the types of this build are instantiated.
 template <class Visit>
 void WithElementType(int32_t type, const Visit& visit) {
-  switch (type) {
-    case L2NORM_FLOAT16:
-      return visit(hwy::float16_t{});
-    case L2NORM_BFLOAT16:
-      return visit(hwy::bfloat16_t{});
-    case L2NORM_FLOAT64:
-      return visit(double{});
-    default:
-      return visit(float{});
+  if constexpr (BuildsType(L2NORM_FLOAT32)) {
+    if (type == L2NORM_FLOAT32) return visit(float{});
+  }
+  if constexpr (BuildsType(L2NORM_FLOAT64)) {
+    if (type == L2NORM_FLOAT64) return visit(double{});
+  }
+  if constexpr (BuildsType(L2NORM_FLOAT16)) {
+    if (type == L2NORM_FLOAT16) return visit(hwy::float16_t{});
+  }
+  if constexpr (BuildsType(L2NORM_BFLOAT16)) {
+    if (type == L2NORM_BFLOAT16) return visit(hwy::bfloat16_t{});
   }
 }
 

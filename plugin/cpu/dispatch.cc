@@ -56,6 +56,7 @@ std::vector<char> Protect(const Call& call, const void*& input, int64_t count) {
 }
 
 const char* RunNormalisation(Call call) {
+  if (const char* error = CheckBuilt(call.computation, call.problem.type)) return error;
   if (const char* error = CheckOperands(call)) return error;
   if (call.problem.scale_count == 0) call.dscale = nullptr;
   const int64_t count = ElementCount(call.problem);
@@ -80,6 +81,7 @@ void SwapInputs(CosineCall& call) {
 }
 
 const char* RunCosine(const Operands& operands, const l2norm_thread_pool* pool) {
+  if (const char* error = CheckBuilt(Computation::kCosine, operands.cosine.type)) return error;
   CosineCall call{{}, operands.x, operands.b, operands.out, pool};
   const CosinePlan& plan = call.plan;
   if (const char* error = PlanCosine(operands.cosine, call.plan)) return error;

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "core/selection.h"
 #include "onnxruntime/status.h"
 
 namespace l2norm::ort {
@@ -98,6 +99,7 @@ Kernel::Kernel(const OrtApi& api, const OrtKernelInfo* info, const Operator& op,
                const Device& device)
     : api_(api), op_(op), type_(type), device_(device), node_name_(NodeName(api, info)) {
   NamingTheNode([&] {
+    if (&device == &kCpuDevice) ThrowIf(CheckBuilt(op.computation, type));
     CheckVersion(api, info);
     attributes_ = ReadAttributes(api, info, op);
   });

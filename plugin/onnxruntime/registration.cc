@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/selection.h"
 #include "onnxruntime/kernel.h"
 #include "onnxruntime/shape_inference.h"
 #include "onnxruntime/status.h"
@@ -129,6 +130,9 @@ std::vector<std::vector<CustomOp>> OpsByDevice(const OrtApi& api,
     for (const Operator& op : Operators()) {
       // A CPU kernel alone would pull the node off the GPU. With none, its function runs there.
       if (devices.size() > 1 && !op.has_cuda_kernel) continue;
+      if (device == &kCpuDevice && !Builds(op.computation)) continue;
+      // The function cannot stand in for some types only. A type that the build left out is listed
+      // so that Kernel can refuse it, where ONNX Runtime would call the model invalid.
       for (const int32_t type : {L2NORM_FLOAT32, L2NORM_FLOAT64, L2NORM_FLOAT16, L2NORM_BFLOAT16}) {
         ops.back().emplace_back(api, op, type, *device);
       }

@@ -283,8 +283,10 @@ void RunLayout(const CosineCall& call) {
 
 void RunCosine(const CosineCall& call) {
   WithElementType(call.plan.type, [&](auto element) {
-    using T = decltype(element);
-    call.plan.a_step == 1 ? RunLayout<T, false>(call) : RunLayout<T, true>(call);
+    if constexpr (kBuildsCosine) {
+      using T = decltype(element);
+      call.plan.a_step == 1 ? RunLayout<T, false>(call) : RunLayout<T, true>(call);
+    }
   });
 }
 

@@ -192,7 +192,8 @@ void RunDirection(const Call& call) {
 void Run(const Call& call) {
   WithElementType(call.problem.type, [&](auto element) {
     using T = decltype(element);
-    call.dy == nullptr ? RunDirection<T, false>(call) : RunDirection<T, true>(call);
+    if (call.dy == nullptr) return RunDirection<T, false>(call);
+    if constexpr (kBuildsGradient) RunDirection<T, true>(call);
   });
 }
 
