@@ -69,7 +69,7 @@ def test_a_row_of_ten_million(type_name, kind):
     case = Case(type_name, (10_000_000,))
     _, x, _ = values.make(case, kind)
     # Every element shares one factor, so a slice tells as much as the whole.
-    exact = reference.forward(x, case.attributes)[::101]
+    exact = reference.forward_rows(x, case.attributes)[0, 0, ::101]
     for name in cpu.instruction_sets():
         y = CAbi(name, hosts.thread_pool(2)).forward(case)(x, None)
         assert reference.ulp_error(y[::101], exact) <= reference.FORWARD_ULP[type_name]

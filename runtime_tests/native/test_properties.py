@@ -8,6 +8,7 @@ import torch
 
 from l2norm import reference
 from l2norm.native import cpu
+from l2norm.wide import Wide
 from runtime_tests.native import hosts, shapes
 from runtime_tests.parity import values
 from runtime_tests.parity.backends.c_abi import CAbi
@@ -62,12 +63,13 @@ def test_unit_norm_scale_invariance_and_orthogonal_gradient(type_name):
     for case in random_cases(type_name):
         dy, x, _ = values.make(case)
         y = WIDEST.forward(case)(x, None)
-        wide_x, wide_y, wide_dy = (array.astype(np.longdouble) for array in (x, y, dy))
-        assert np.abs(np.square(wide_y).sum(1) - 1).max() <= 8 * eps
+        wide_y = Wide.of(y)
+        assert np.asarray(abs((wide_y * y).sum(1) - 1)).max() <= 8 * eps
         assert np.array_equal(WIDEST.forward(case)(x * 1024, None), y)
         np.testing.assert_allclose(WIDEST.forward(case)(x * 2.0**100, None), y, rtol=6 * eps)
         dx, _ = WIDEST.gradient(case)(dy, x, None)
-        assert (np.abs((dx * wide_x).sum(1)) <= 10 * eps * np.square(wide_dy).sum(1) ** 0.5).all()
+        along_x = np.asarray(abs((Wide.of(dx) * x).sum(1)))
+        assert (along_x <= 10 * eps * np.linalg.norm(dy, axis=1)).all()
 
 
 def test_a_row_has_the_same_bits_whatever_its_neighbours(instruction_set, type_name, direction):
