@@ -44,6 +44,20 @@ std::string NodeName(const OrtApi& api, const OrtKernelInfo* info) {
   return name;
 }
 
+// The node's own. A minimal build of ONNX Runtime ignores the types that custom operators are
+// registered for, and gives a node to any one that has its name.
+int32_t ElementType(const OrtApi& api, const OrtKernelInfo* info) {
+  OrtTypeInfo* input = nullptr;
+  Check(api, api.KernelInfo_GetInputTypeInfo(info, 0, &input));
+  const Owned<OrtTypeInfo> owned(input, api.ReleaseTypeInfo);
+  const OrtTensorTypeAndShapeInfo* tensor = nullptr;
+  Check(api, api.CastTypeInfoToTensorInfo(input, &tensor));
+  if (tensor == nullptr) ThrowIf("the input is not a tensor");
+  ONNXTensorElementDataType type{};
+  Check(api, api.GetTensorElementType(tensor, &type));
+  return type;
+}
+
 // An attribute of the wrong type must not pass for an absent one, and only the error's text tells
 // the two apart.
 bool IsPresent(const OrtApi& api, OrtStatus* status, const std::string& name,
@@ -95,11 +109,12 @@ Attributes ReadAttributes(const OrtApi& api, const OrtKernelInfo* info, const Op
 
 }  // namespace
 
-Kernel::Kernel(const OrtApi& api, const OrtKernelInfo* info, const Operator& op, int32_t type,
+Kernel::Kernel(const OrtApi& api, const OrtKernelInfo* info, const Operator& op,
                const Device& device)
-    : api_(api), op_(op), type_(type), device_(device), node_name_(NodeName(api, info)) {
+    : api_(api), op_(op), device_(device), node_name_(NodeName(api, info)) {
   NamingTheNode([&] {
-    if (&device == &kCpuDevice) ThrowIf(CheckBuilt(op.computation, type));
+    type_ = ElementType(api, info);
+    if (&device == &kCpuDevice) ThrowIf(CheckBuilt(op.computation, type_));
     CheckVersion(api, info);
     attributes_ = ReadAttributes(api, info, op);
   });

@@ -13,8 +13,7 @@ namespace l2norm::ort {
 // Both methods throw errors that name the node and the cause.
 class Kernel {
  public:
-  Kernel(const OrtApi& api, const OrtKernelInfo* info, const Operator& op, int32_t type,
-         const Device& device);
+  Kernel(const OrtApi& api, const OrtKernelInfo* info, const Operator& op, const Device& device);
 
   void Compute(OrtKernelContext* context) const;
   const OrtApi& api() const { return api_; }
@@ -29,7 +28,7 @@ class Kernel {
 
   const OrtApi& api_;
   const Operator& op_;
-  int32_t type_;
+  int32_t type_ = 0;
   const Device& device_;
   std::string node_name_;
   Attributes attributes_;

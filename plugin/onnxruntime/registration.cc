@@ -1,8 +1,11 @@
 #include "onnxruntime/registration.h"
 
+#include <array>
 #include <cstdio>
 #include <mutex>
+#include <optional>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "core/selection.h"
@@ -44,7 +47,7 @@ class CustomOp : public OrtCustomOp {
     CreateKernelV2 = [](const OrtCustomOp* self, const OrtApi* api, const OrtKernelInfo* info,
                         void** kernel) {
       const CustomOp& op = Of(self);
-      return Guarded(*api, [&] { *kernel = new Kernel(*api, info, op.op_, op.type_, op.device_); });
+      return Guarded(*api, [&] { *kernel = new Kernel(*api, info, op.op_, op.device_); });
     };
     KernelComputeV2 = [](void* state, OrtKernelContext* context) {
       const Kernel& kernel = *static_cast<Kernel*>(state);
@@ -122,11 +125,17 @@ OrtCustomOpDomain* AddDomain(const OrtApi& api, OrtSessionOptions* options) {
   return domain;
 }
 
-std::vector<std::vector<CustomOp>> OpsByDevice(const OrtApi& api,
-                                               std::initializer_list<const Device*> devices) {
-  std::vector<std::vector<CustomOp>> ops;
+// By device. A session that an app closes at exit still reads its operators, possibly after this
+// library's destructors have run. So the table has none.
+using OpTable = std::array<std::array<std::optional<CustomOp>, 32>, 2>;
+static_assert(std::is_trivially_destructible_v<OpTable>);
+
+OpTable OpsByDevice(const OrtApi& api, std::initializer_list<const Device*> devices) {
+  OpTable table;
+  size_t row = 0;
   for (const Device* device : devices) {
-    ops.emplace_back();
+    auto& ops = table.at(row++);
+    size_t count = 0;
     for (const Operator& op : Operators()) {
       // A CPU kernel alone would pull the node off the GPU. With none, its function runs there.
       if (devices.size() > 1 && !op.has_cuda_kernel) continue;
@@ -134,11 +143,11 @@ std::vector<std::vector<CustomOp>> OpsByDevice(const OrtApi& api,
       // The function cannot stand in for some types only. A type that the build left out is listed
       // so that Kernel can refuse it, where ONNX Runtime would call the model invalid.
       for (const int32_t type : {L2NORM_FLOAT32, L2NORM_FLOAT64, L2NORM_FLOAT16, L2NORM_BFLOAT16}) {
-        ops.back().emplace_back(api, op, type, *device);
+        ops.at(count++).emplace(api, op, type, *device);
       }
     }
   }
-  return ops;
+  return table;
 }
 
 }  // namespace
@@ -153,13 +162,15 @@ OrtStatus* Register(OrtSessionOptions* options, const OrtApiBase* api_base,
     static const auto ops = OpsByDevice(*api, devices);
     const Journal journal(*api, options);
     const Registration earlier = journal.Read();
-    if (earlier.device_count >= ops.size()) return;
+    if (earlier.device_count >= devices.size()) return;
     auto* domain = earlier.domain == nullptr ? AddDomain(*api, options)
                                              : static_cast<OrtCustomOpDomain*>(earlier.domain);
-    for (size_t device = earlier.device_count; device < ops.size(); ++device) {
-      for (const CustomOp& op : ops[device]) Check(*api, api->CustomOpDomain_Add(domain, &op));
+    for (size_t device = earlier.device_count; device < devices.size(); ++device) {
+      for (const auto& op : ops[device]) {
+        if (op) Check(*api, api->CustomOpDomain_Add(domain, &*op));
+      }
     }
-    journal.Write(domain, ops.size());
+    journal.Write(domain, devices.size());
   });
 }
 
