@@ -4,6 +4,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#ifndef L2NORM_LIBRARY
+#include <l2norm_ort.h>
+#endif
+
 static const OrtApi* ort;
 
 static void check(OrtStatus* status) {
@@ -24,7 +28,11 @@ int main(int argc, char** argv) {
   check(ort->CreateEnv(ORT_LOGGING_LEVEL_WARNING, "example", &env));
   check(ort->CreateSessionOptions(&options));
   /* The only line that differs from running any other model. */
+#ifdef L2NORM_LIBRARY
   check(ort->RegisterCustomOpsLibrary_V2(options, L2NORM_LIBRARY));
+#else /* The kernels are linked into this program. */
+  check(l2norm_ort_register(options, OrtGetApiBase()));
+#endif
   check(ort->CreateSession(env, argv[1], options, &session));
 
   float x[4] = {3e30F, 4e30F, 0, 0};
