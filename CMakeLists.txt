@@ -18,10 +18,8 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-# The error bounds count every rounding, so the compiler may neither fuse nor reorder any.
-add_compile_options(
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fno-fast-math;-fno-math-errno;-ffp-contract=off>")
 
+include(cmake/Compiler.cmake)
 include(cmake/Headers.cmake)
 include(cmake/Libraries.cmake)
 

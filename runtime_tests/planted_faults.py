@@ -51,7 +51,7 @@ FAULTS = {
         "product < min_product, min_product, product",
         "product < min_product, product, product",
     ),
-    "the host's float mode": ("plugin/cpu/tasks.cc", "WriteMode(kDefaultMode);", "ReadMode();"),
+    "the host's float mode": ("plugin/cpu/processor.cc", "WriteMode(kDefaultMode);", "ReadMode();"),
     "a fallback that drops an epsilon": (
         "export/l2norm/graph/fallback.py",
         '"norm_epsilon")',

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cpu/call.h"
+#include "cpu/processor.h"
 #include "cpu/tasks.h"
 
 namespace l2norm::cpu {
@@ -15,33 +16,32 @@ namespace {
 
 struct Kernel {
   const char* name;
+  bool (*can_run)();
   void (*run)(const Call&);
   void (*run_cosine)(const CosineCall&);
 };
 
 // Widest first. A processor that can run one can run all that follow it.
 constexpr Kernel kKernels[] = {
-#ifdef L2NORM_X86
-    {"avx512", avx512::Run, avx512::RunCosine},
-    {"avx2", avx2::Run, avx2::RunCosine},
+#ifdef L2NORM_HAS_AVX512
+    {"avx512", HasAvx512, avx512::Run, avx512::RunCosine},
 #endif
-    {"baseline", baseline::Run, baseline::RunCosine},
+#ifdef L2NORM_HAS_AVX2
+    {"avx2", HasAvx2, avx2::Run, avx2::RunCosine},
+#endif
+    {"baseline", nullptr, baseline::Run, baseline::RunCosine},
 };
 
+const Kernel* FindWidest() noexcept {
+  const Kernel* kernel = kKernels;
+  while (kernel->can_run != nullptr && !kernel->can_run()) ++kernel;
+  return kernel;
+}
+
+// Asking the processor is slow in a virtual machine, so it is asked once.
 const Kernel* Widest() noexcept {
-#ifdef L2NORM_X86
-  __builtin_cpu_init();
-  if (!(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-        __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2"))) {
-    return &kKernels[2];
-  }
-  if (!(__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512cd"))) {
-    return &kKernels[1];
-  }
-#endif
-  return &kKernels[0];
+  static const Kernel* const widest = FindWidest();
+  return widest;
 }
 
 std::atomic<const Kernel*> chosen{Widest()};

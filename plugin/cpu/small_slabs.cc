@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "cpu/hints.h"
+
 namespace l2norm::cpu {
 namespace {
 
@@ -56,7 +58,7 @@ class Transposer {
   void Move(const Element* from, Element* to) const {
     const int64_t count = count_;
     const int64_t size = size_;
-    const auto move = [&](int64_t slab, int64_t i, int64_t lines) __attribute__((always_inline)) {
+    const auto move = [&](int64_t slab, int64_t i, int64_t lines) L2NORM_INLINE_LAMBDA {
       const int64_t in_tensor = slab * size + i;
       const int64_t in_buffer = i * count + slab;
       // The hardware does not follow a tile's strides, so the next batch is asked for here.
@@ -64,7 +66,7 @@ class Transposer {
                              ((count + slab) * size + i * kSide) * sizeof(Bits);
       for (int64_t byte = 0; byte < 16 * kSide; byte += 64) {
         // NOLINTNEXTLINE(performance-no-int-to-ptr)
-        __builtin_prefetch(reinterpret_cast<const void*>(next + byte));
+        L2NORM_PREFETCH(reinterpret_cast<const void*>(next + byte), false, 3);
       }
       kGathers ? MoveTile(from + in_tensor, size, kSide, to + in_buffer, count, lines)
                : MoveTile(from + in_buffer, count, lines, to + in_tensor, size, kSide);

@@ -12,18 +12,6 @@ namespace l2norm::cpu {
 inline constexpr int64_t kTaskBytes = int64_t{128} << 10;
 inline constexpr int64_t kMaxTasks = 64;
 
-// Rounds to nearest and keeps subnormals while it lives, whatever the host has set on this thread.
-class DefaultFloatMode {
- public:
-  DefaultFloatMode();
-  ~DefaultFloatMode();
-  DefaultFloatMode(const DefaultFloatMode&) = delete;
-  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
-
- private:
-  uint64_t hosts_mode_;
-};
-
 using IndexedTask = void (*)(const void* closure, int64_t index);
 
 // Throws if the pool returns without having run them all.

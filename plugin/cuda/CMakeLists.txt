@@ -85,4 +85,4 @@ function(l2norm_add_cuda_library name)
   set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX CUDA_RUNTIME_LIBRARY None)
 endfunction()
 
-l2norm_add_cuda_library(l2norm_cuda HEADERS ../capi/l2norm_cuda.h EXPORTS l2norm_cuda_*)
+l2norm_add_cuda_library(l2norm_cuda HEADERS ../capi/l2norm_cuda.h)

@@ -24,5 +24,5 @@ message(STATUS "Building the TensorRT plugin with the headers in ${headers}")
 
 l2norm_add_cuda_library(l2norm_trt
   SOURCES fields.cc formats.cc library.cc log.cc plugin.cc registry.cc
-  EXPORTS getCreators setLoggerFinder l2norm_trt_*)
+  EXPORTS getCreators setLoggerFinder l2norm_trt_fits l2norm_trt_major_version)
 target_include_directories(l2norm_trt SYSTEM PRIVATE "${headers}")

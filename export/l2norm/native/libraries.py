@@ -6,7 +6,7 @@ from pathlib import Path
 
 from l2norm.errors import L2NormError
 
-_FILE_NAME = "lib{}.dylib" if sys.platform == "darwin" else "lib{}.so"
+_FILE_NAME = {"win32": "{}.dll", "darwin": "lib{}.dylib"}.get(sys.platform, "lib{}.so")
 
 
 def find_library(name: str) -> Path | None:

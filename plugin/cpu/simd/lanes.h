@@ -9,8 +9,7 @@
 #include <type_traits>
 
 #include "cpu/call.h"
-
-#define L2NORM_INLINE_LAMBDA __attribute__((always_inline))
+#include "cpu/hints.h"
 
 namespace l2norm::cpu::L2NORM_ISA {
 
@@ -39,7 +38,7 @@ template <Cache kCache, bool kToWrite = false, class T>
 HWY_INLINE void Prefetch(const T* tensor, int64_t at) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(tensor) + at * sizeof(T);
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(address), kToWrite, kCache);
+  L2NORM_PREFETCH(reinterpret_cast<const void*>(address), kToWrite, kCache);
 }
 
 template <class T>
