@@ -13,8 +13,8 @@ function(l2norm_find_headers variable)
     if(Python_FOUND)
       message(STATUS "Fetching ${arg_PACKAGE} from conda-forge")
       execute_process(
-        COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/fetch_headers.py"
-                "${arg_PACKAGE}" "${prefix}"
+        COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/fetch_conda.py"
+                --no-deps "${prefix}" "${arg_PACKAGE}"
         ERROR_VARIABLE errors ERROR_STRIP_TRAILING_WHITESPACE)
       string(REGEX REPLACE ".*\n([A-Za-z_.]+(Error|Exception))" "\\1" reason "${errors}")
     endif()

@@ -1,0 +1,28 @@
+"""Unpack conda-forge packages into a folder: headers, a compiler, or a Python for Windows."""
+
+import argparse
+import asyncio
+
+from rattler import MatchSpec, Platform, VirtualPackage, install, solve
+
+
+async def fetch(prefix: str, specs: list[str], platform: Platform, no_deps: bool) -> None:
+    records = await solve(
+        ["conda-forge"],
+        specs,
+        platforms=[platform, "noarch"],
+        virtual_packages=VirtualPackage.detect() if platform == Platform.current() else [],
+    )
+    if no_deps:
+        names = [MatchSpec(spec).name.normalized for spec in specs]
+        records = [record for record in records if record.name.normalized in names]
+    await install(records, prefix, platform=platform, show_progress=False)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prefix")
+    parser.add_argument("specs", nargs="+")
+    parser.add_argument("--platform", type=Platform, default=Platform.current())
+    parser.add_argument("--no-deps", action="store_true")
+    asyncio.run(fetch(**vars(parser.parse_args())))
