@@ -43,6 +43,18 @@ def test_inspect_fuse_and_unfuse():
     run("verify", "plain.onnx", "--against", "in.onnx")
 
 
+def test_unfuse_to_lp_normalization():
+    write("in.onnx", chain("x", "u", 0.5) + chain("u", "y", 1e-12, "Add"))
+    command = "unfuse", "in.onnx", "-o", "phone.onnx", "--lp-normalization"
+    table = run(*command).stdout
+    for part in ("1 site written as Lp", "1 site not written as Lp", "norms below 1e-09"):
+        assert part in table
+    [dropped] = run_json(*command)["dropped_epsilons"]
+    assert (dropped["name"], dropped["epsilon"]) == ("y", "norm_epsilon")
+    checks = run_json("verify", "phone.onnx", "--against", "in.onnx", status=1)["checks"]
+    assert {c["case"] for c in checks if c["error"] > c["limit"]} == {"inputs * 1e-14"}
+
+
 def test_fuse_says_which_weights_its_output_shares():
     model = onnx.load(write("m.onnx", chain("x", "u") + "y = MatMul(u, w)", w=(8, 64)))
     onnx.save(model, "m.onnx", save_as_external_data=True, location="m.data")

@@ -65,26 +65,41 @@ def fuse(model: options.Model, output: options.Output, as_json: options.Json = F
     print_report(_rewrite(model, output), "fused", as_json=as_json)
 
 
-def unfuse(model: options.Model, output: options.Output, as_json: options.Json = False) -> None:
+def unfuse(
+    model: options.Model,
+    output: options.Output,
+    lp_normalization: Annotated[
+        bool,
+        typer.Option(
+            "--lp-normalization",
+            help="Write each normalisation, fused or not, as ONNX's LpNormalization, for "
+            "accelerators such as QNN. It has no epsilon, so each that is dropped is listed.",
+        ),
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
     """Replace each fused node with standard operators.
 
     For runtimes that ignore ONNX functions, such as OpenVINO.
 
     \b
-    Example:
+    Examples:
       l2norm unfuse fused.onnx -o plain.onnx
+      l2norm unfuse fused.onnx -o phone.onnx --lp-normalization
     """
-    print_report(_rewrite(model, output, undo=True), "unfused", as_json=as_json)
+    report = _rewrite(model, output, undo=True, lp_normalization=lp_normalization)
+    action = "written as LpNormalization" if lp_normalization else "unfused"
+    print_report(report, action, f"not {action}", as_json=as_json)
 
 
-def _rewrite(source: Path, target: Path, *, undo: bool = False) -> "Report":
+def _rewrite(source: Path, target: Path, *, undo: bool = False, **settings: bool) -> "Report":
     with progress(f"Reading {source}") as step:
         from l2norm import graph
 
         model = graph.load_model(source)
         read = graph.files_in_use(model)
         step("Finding normalisations")
-        report = graph.unfuse_model(model) if undo else graph.fuse_model(model)
+        report = graph.unfuse_model(model, **settings) if undo else graph.fuse_model(model)
         step(f"Writing {target}")
         graph.save_model(model, target)
         is_copy = read and not target.samefile(source)

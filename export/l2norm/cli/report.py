@@ -10,8 +10,10 @@ if TYPE_CHECKING:
 _SITE_COLUMNS = ("node", "module", "operator", "axes", "epsilons", "type")
 
 
-def print_report(report: "Report", action: str, *, as_json: bool = False) -> None:
-    """`action` says what became of the sites, as in "3 sites fused"."""
+def print_report(
+    report: "Report", action: str, refused: str = "left alone", *, as_json: bool = False
+) -> None:
+    """`action` and `refused` say what became of the sites, as in "3 sites fused"."""
     if as_json:
         print_json(report.to_dict())
         return
@@ -20,7 +22,12 @@ def print_report(report: "Report", action: str, *, as_json: bool = False) -> Non
     for sites, state in ((report.sites, action), (report.existing, "already fused")):
         print_table(f"{_count(sites)} {state}", _SITE_COLUMNS, map(_site_row, sites))
     refusals = [(refusal.name, refusal.module, refusal.reason) for refusal in report.refusals]
-    print_table(f"{_count(refusals)} left alone", ("node", "module", "reason"), refusals)
+    print_table(f"{_count(refusals)} {refused}", ("node", "module", "reason"), refusals)
+    dropped = [
+        (entry.name, entry.module, f"{entry.epsilon}={entry.value:g}", entry.effect)
+        for entry in report.dropped_epsilons
+    ]
+    print_table("Epsilons dropped", ("node", "module", "epsilon", "effect"), dropped)
     for note in report.notes:
         print_line(f"note: {note}")
 

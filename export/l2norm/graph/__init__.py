@@ -5,10 +5,11 @@ from l2norm.graph.functions import add_functions
 from l2norm.graph.fusion import FusePass, fuse, fuse_model
 from l2norm.graph.nodes import node_attributes, our_nodes, read_attributes
 from l2norm.graph.protos import from_proto, to_proto
-from l2norm.graph.report import Refusal, Report, Site
+from l2norm.graph.report import DroppedEpsilon, Refusal, Report, Site
 from l2norm.graph.unfusion import unfuse, unfuse_model
 
 __all__ = [
+    "DroppedEpsilon",
     "FusePass",
     "Refusal",
     "Report",

@@ -11,7 +11,7 @@ between two nodes. So the forward formula takes those risks only where the user'
 import math
 from collections.abc import Callable, Mapping, Sequence
 from enum import Flag
-from functools import partial, reduce
+from functools import reduce
 from operator import and_
 from typing import Any
 
@@ -84,7 +84,7 @@ class Expansion:
     def build(self, inputs: Sequence[ir.Value], *, for_any_type: bool) -> list[ir.Value]:
         """Append the operator's nodes and return its outputs."""
         self._inputs = inputs
-        body = partial(_FORMULAS[self._callers[0].op_type], self)
+        body = self._formula()
         dtype = None if for_any_type else node_dtype(self._callers[0])
         if dtype is not None and dtype == self._stash.value:
             return body(*inputs)
@@ -100,6 +100,16 @@ class Expansion:
             # Without the Identity, ONNX Runtime would keep a needless Cast there, and its copy.
             return [self._op("Identity", y) for y in outputs]
         return outputs
+
+    def _formula(self) -> Callable[..., list[ir.Value]]:
+        formulas: dict[str, Callable[..., list[ir.Value]]] = {
+            spec.COSINE: self._cosine,
+            spec.FORWARD: self._forward,
+            spec.GRADIENT: self._gradient,
+            spec.SCALED_FORWARD: self._forward,
+            spec.SCALED_GRADIENT: self._gradient,
+        }
+        return formulas[self._callers[0].op_type]
 
     def _forward(self, x: ir.Value, scale: ir.Value | None = None) -> list[ir.Value]:
         if self._is_one_operator() and (scale is None or Style.SCALE_BROADCASTS in self._style):
@@ -317,12 +327,3 @@ class Expansion:
                 attributes[name] = _as_attribute(name, value)
         self.nodes.append(ir.node(op_type, inputs, attributes))
         return self.nodes[-1].outputs[0]
-
-
-_FORMULAS: dict[str, Callable[..., list[ir.Value]]] = {
-    spec.COSINE: Expansion._cosine,
-    spec.FORWARD: Expansion._forward,
-    spec.GRADIENT: Expansion._gradient,
-    spec.SCALED_FORWARD: Expansion._forward,
-    spec.SCALED_GRADIENT: Expansion._gradient,
-}

@@ -1,6 +1,7 @@
 """A model's opset and IR version, and the changes to them that make room for our nodes."""
 
 from collections.abc import Callable
+from functools import cache
 
 import onnx
 import onnx.version_converter
@@ -46,6 +47,24 @@ def inline(model: ir.Model, is_chosen: Callable[[ir.Function], bool]) -> None:
         InlinePass(is_chosen)(model)
     except (ValueError, RuntimeError) as error:
         raise L2NormError(f"a local function cannot be inlined: {str(error)[:200]!r}") from error
+
+
+def without_calls(model: ir.Model) -> ir.Model:
+    """Inlines the functions that hold our nodes, so that each call has its own. In place."""
+
+    @cache
+    def holds_ours(function: ir.Function) -> bool:
+        nodes = list(function.all_nodes())
+        callees = (model.functions.get(node.op_identifier()) for node in nodes)
+        return any(node.domain == spec.DOMAIN for node in nodes) or any(
+            holds_ours(callee) for callee in callees if callee is not None
+        )
+
+    if any(node.domain == spec.DOMAIN for f in model.functions.values() for node in f.all_nodes()):
+        inline(model, holds_ours)
+        for never_called in list(filter(holds_ours, model.functions.values())):
+            del model.functions[never_called.identifier()]
+    return model
 
 
 def raise_opset(model: ir.Model, least: int) -> None:

@@ -9,7 +9,9 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from l2norm.graph.nodes import Names, made_by
+from l2norm.graph.nodes import Names, all_nodes, made_by
+
+_SECOND_READER = "_second_reader"
 
 
 def keep_out_of_8_bits(released: Iterable[ir.Value], names: Names) -> None:
@@ -27,7 +29,13 @@ def keep_out_of_8_bits(released: Iterable[ir.Value], names: Names) -> None:
             continue
         # In uint8, ONNX Runtime uses 8 bits however many nodes read the DequantizeLinear.
         if reader.op_type == "QuantizeLinear" or _is_int8(held):
-            reader.prepend(names.give(ir.node("Size", [held]), f"{held.name}_second_reader"))
+            reader.prepend(names.give(ir.node("Size", [held]), f"{held.name}{_SECOND_READER}"))
+
+
+def second_readers(model: ir.Model) -> list[ir.Node]:
+    """The nodes that `keep_out_of_8_bits` added."""
+    sizes = (node for node in all_nodes(model) if node.op_type == "Size")
+    return [node for node in sizes if _SECOND_READER in str(node.outputs[0].name)]
 
 
 def _is_int8(value: ir.Value) -> bool:

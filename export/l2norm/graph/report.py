@@ -70,6 +70,27 @@ class Refusal:
         return f"{_place(self.name, self.module)}: {self.reason}"
 
 
+@dataclass(frozen=True)
+class DroppedEpsilon:
+    """An epsilon that LpNormalization lacks, and the norm below which a row changes without it."""
+
+    name: str
+    module: str
+    epsilon: str
+    value: float
+    changes_below: float
+
+    @property
+    def effect(self) -> str:
+        """In words."""
+        subject = "products of norms" if self.epsilon == "min_product" else "norms"
+        return f"results change for {subject} below {self.changes_below:.2g}"
+
+    def __str__(self) -> str:
+        place = _place(self.name, self.module)
+        return f"{place}: without {self.epsilon}={self.value:g}, {self.effect}"
+
+
 def _place(name: str, module: str) -> str:
     # repr() keeps a model's control characters away from the terminal.
     return f"{name!r} in {module!r}" if module else repr(name)
@@ -83,6 +104,7 @@ class Report:
     refusals: list[Refusal] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     existing: list[Site] = field(default_factory=list)
+    dropped_epsilons: list[DroppedEpsilon] = field(default_factory=list)
 
     def note_opset(self, before: int, after: int) -> None:
         """Say so if the opset changed."""
@@ -95,7 +117,11 @@ class Report:
 
     def __str__(self) -> str:
         lines = [f"{len(self.sites)} site(s)", *(f"  {site}" for site in self.sites)]
-        for title, entries in (("already fused", self.existing), ("left alone", self.refusals)):
+        for title, entries in (
+            ("already fused", self.existing),
+            ("left alone", self.refusals),
+            ("epsilon(s) dropped", self.dropped_epsilons),
+        ):
             if entries:
                 lines += [f"{len(entries)} {title}", *(f"  {entry}" for entry in entries)]
         return "\n".join(lines + self.notes)

@@ -1,5 +1,6 @@
 """Turns our nodes back into standard ops, for runtimes that ignore local functions."""
 
+import warnings
 from collections.abc import Callable
 
 import onnx
@@ -9,6 +10,8 @@ from l2norm import spec
 from l2norm.graph.checks import check_model
 from l2norm.graph.fallback import Expansion
 from l2norm.graph.functions import complete_attributes, remove_functions
+from l2norm.graph.fusion import fuse_model
+from l2norm.graph.lp_normalization import LpNormalization, dropped_epsilons, obstacle
 from l2norm.graph.nodes import (
     Names,
     all_graphs,
@@ -18,25 +21,71 @@ from l2norm.graph.nodes import (
     opset_imports,
     our_nodes,
 )
-from l2norm.graph.opset import FUNCTION_OPSET, MIN_OPSET, raise_opset, standard_opset
+from l2norm.graph.opset import FUNCTION_OPSET, MIN_OPSET, raise_opset, standard_opset, without_calls
 from l2norm.graph.protos import from_proto, to_proto
-from l2norm.graph.report import Report, Site
+from l2norm.graph.quantised import second_readers
+from l2norm.graph.report import Refusal, Report, Site
+
+_NEWER_LP_OPSET = 22
 
 
-def unfuse(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy of the model with standard ops in place of ours."""
+def unfuse(model: onnx.ModelProto, *, lp_normalization: bool = False) -> onnx.ModelProto:
+    """A copy of the model with standard ops in place of ours.
+
+    With `lp_normalization`, a warning names each epsilon that is dropped, and each normalisation
+    that could not become that operator. `unfuse_model` returns them as a report.
+    """
     working = from_proto(model)
-    unfuse_model(working)
+    report = unfuse_model(working, lp_normalization=lp_normalization)
+    for entry in (*report.dropped_epsilons, *report.refusals):
+        warnings.warn(str(entry), stacklevel=2)
     return to_proto(working)
 
 
-def unfuse_model(
-    model: ir.Model, form_of: Callable[[ir.Node], type[Expansion] | None] = lambda _: Expansion
-) -> Report:
+def unfuse_model(model: ir.Model, *, lp_normalization: bool = False) -> Report:
     """Unfuse in place. The report's sites are the nodes that were replaced.
 
-    `form_of` says how to write each node. If it gives None, the node stays but loses its function.
+    With `lp_normalization`, they are the normalisations, fused or not, that became that operator.
     """
+    if lp_normalization:
+        return _to_lp_normalization(model)
+    return expand_nodes(model, lambda _: Expansion)
+
+
+def _to_lp_normalization(model: ir.Model) -> Report:
+    check_model(model)
+    if any(map(has_references, our_nodes(model))):
+        without_calls(model)
+    fused = fuse_model(model)
+    report = Report(refusals=fused.refusals, notes=fused.notes)
+    forms: dict[ir.Node, type[Expansion]] = {}
+    for node in our_nodes(model):
+        if cause := obstacle(node):
+            reason = f"{cause}, so it is written without LpNormalization."
+            report.refusals.append(Refusal.of(node, reason))
+        else:
+            forms[node] = LpNormalization
+            report.sites.append(Site.of(node))
+            report.dropped_epsilons += dropped_epsilons(node)
+    expand_nodes(model, lambda node: forms.get(node, Expansion))
+    for node in (readers := second_readers(model)):
+        assert node.graph is not None
+        node.graph.remove(node, safe=True)
+    if readers:
+        report.notes.append(
+            "Left out the unused Size nodes, which an accelerator would hand to the CPU. "
+            "The layers before them may now run in 8 bits."
+        )
+    if forms and standard_opset(model) >= _NEWER_LP_OPSET:
+        report.notes.append(
+            f"From opset {_NEWER_LP_OPSET}, the CPU runs LpNormalization only in "
+            "ONNX Runtime 1.25 and later."
+        )
+    return report
+
+
+def expand_nodes(model: ir.Model, form_of: Callable[[ir.Node], type[Expansion] | None]) -> Report:
+    """`form_of` says how to write each node. With None, the node stays but loses its function."""
     check_model(model)
     report = Report()
     opset = standard_opset(model)

@@ -69,11 +69,12 @@ def runner_for(path: str | os.PathLike[str], feeds: Feeds, *, plugin: bool | Non
 def with_standard_layers(model: "onnx.ModelProto") -> "onnx.ModelProto":
     """A copy in which our nodes are written as for an engine without the plugin, for `trtexec`."""
     from l2norm import graph
-    from l2norm.trt.routes import without_calls
+    from l2norm.graph.opset import without_calls
+    from l2norm.graph.unfusion import expand_nodes
     from l2norm.trt.standard_layers import StandardLayers
 
     working = without_calls(graph.from_proto(model))
-    graph.unfuse_model(working, lambda _: StandardLayers)
+    expand_nodes(working, lambda _: StandardLayers)
     return graph.to_proto(working)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Sequence
 from enum import Enum
-from functools import cache
 from pathlib import Path
 
 import onnx_ir as ir
@@ -10,7 +9,8 @@ import onnx_ir as ir
 from l2norm import graph, spec
 from l2norm.graph.functions import complete_attributes
 from l2norm.graph.nodes import node_dtype, read_attributes
-from l2norm.graph.opset import inline
+from l2norm.graph.opset import without_calls
+from l2norm.graph.unfusion import expand_nodes
 from l2norm.trt.fields import CHANNELS_LAST_NAMESPACE
 from l2norm.trt.formats import is_on_channels
 from l2norm.trt.installation import is_rtx
@@ -67,29 +67,11 @@ class Routes:
             complete_attributes(node)  # The parser warns of each that a plugin's node omits.
             namespace = CHANNELS_LAST_NAMESPACE if route is Route.CHANNELS_LAST else spec.DOMAIN
             node.attributes.add(ir.AttrString("plugin_namespace", namespace))
-        graph.unfuse_model(model, lambda _: next(forms))
+        expand_nodes(model, lambda _: next(forms))
         return ir.to_proto(model).SerializeToString()
 
     def _load(self) -> ir.Model:
         return without_calls(ir.load(self._path, format="protobuf"))
-
-
-def without_calls(model: ir.Model) -> ir.Model:
-    """Inlines the functions that hold our nodes, so that each node is one layer. In place."""
-
-    @cache
-    def holds_ours(function: ir.Function) -> bool:
-        nodes = list(function.all_nodes())
-        callees = (model.functions.get(node.op_identifier()) for node in nodes)
-        return any(node.domain == spec.DOMAIN for node in nodes) or any(
-            holds_ours(callee) for callee in callees if callee is not None
-        )
-
-    if any(node.domain == spec.DOMAIN for f in model.functions.values() for node in f.all_nodes()):
-        inline(model, holds_ours)
-        for never_called in list(filter(holds_ours, model.functions.values())):
-            del model.functions[never_called.identifier()]
-    return model
 
 
 def _shape(node: ir.Node) -> ir.Shape | None:

@@ -8,7 +8,7 @@ may round that constant to zero.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -42,12 +42,12 @@ class StandardLayers(Expansion):
     """Takes a row's largest magnitude as its unit."""
 
     def build(self, inputs: Sequence[ir.Value], *, for_any_type: bool) -> list[ir.Value]:
-        formula, dtype = _FORMULAS[self._callers[0].op_type], node_dtype(self._callers[0])
+        formula, dtype = self._formula(), node_dtype(self._callers[0])
         # TensorRT has no float64. Its parser would narrow one, and make our infinity finite.
         self._stash = ir.AttrInt64("stash_type", int(ir.DataType.FLOAT))
         if dtype == ir.DataType.FLOAT:
-            return formula(self, *inputs)
-        results = formula(self, *map(self._widen, inputs))
+            return formula(*inputs)
+        results = formula(*map(self._widen, inputs))
         if dtype is None:
             return [self._op("CastLike", result, inputs[0]) for result in results]
         return [self._op("Cast", result, to=int(dtype)) for result in results]
@@ -168,12 +168,3 @@ class ThreeSums(StandardLayers):
             unit = op("Where", is_beyond, other, unit)
             total = op("Where", is_beyond, self._sum_of_squares(op("Div", x, other)), total)
         return unit, total
-
-
-_FORMULAS: dict[str, Callable[..., list[ir.Value]]] = {
-    spec.COSINE: StandardLayers._cosine,
-    spec.FORWARD: StandardLayers._forward,
-    spec.GRADIENT: StandardLayers._gradient,
-    spec.SCALED_FORWARD: StandardLayers._forward,
-    spec.SCALED_GRADIENT: StandardLayers._gradient,
-}
