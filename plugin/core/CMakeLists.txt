@@ -13,5 +13,7 @@ endif()
 list(TRANSFORM types TOUPPER)
 list(TRANSFORM types PREPEND L2NORM_)
 list(JOIN types "," types)
-target_compile_definitions(l2norm_core PUBLIC L2NORM_BUILDS_TYPES=${types}
+# Not for nvcc, which splits a definition at each comma.
+target_compile_definitions(l2norm_core PUBLIC
+  "$<$<COMPILE_LANGUAGE:CXX>:L2NORM_BUILDS_TYPES=${types}>"
   L2NORM_BUILDS_GRADIENT=$<BOOL:${L2NORM_GRADIENT}> L2NORM_BUILDS_COSINE=$<BOOL:${L2NORM_COSINE}>)
