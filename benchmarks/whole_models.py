@@ -17,7 +17,7 @@ def main(folder: Folder = FOLDER) -> None:
     for name, build in {**MORE_MODELS, **MODELS}.items():
         path = exported(folder / "whole_models" / f"{name}.onnx", build)
         for threads in (1, 2):
-            report, routes = compare_model(path, threads, 2.5, path.with_suffix(".npz"))
+            report, routes, _ = compare_model(path, threads, 2.5, path.with_suffix(".npz"))
             stock, fallback, kernel = routes[:3]
             time = stock.timing.median
             rows.append(

@@ -51,19 +51,26 @@ def run(on_step: Callable[[str], object] = lambda step: None) -> tuple[Report, l
     torch.manual_seed(0)
     model, features = NetVLAD(FEATURE_MAPS[1]).eval(), torch.randn(FEATURE_MAPS)
     expected = model(features).detach().numpy()
-    with tempfile.TemporaryDirectory() as folder:
+    # The sessions end before the folder does: Windows cannot delete weights that are mapped.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         stock, fused = Path(folder, "stock.onnx"), Path(folder, "fused.onnx")
         on_step("Exporting NetVLAD")
         torch.onnx.export(model, (features,), stock, verbose=False)
         report = export(model, (features,), fused)
-        sessions = {
-            "torch.onnx.export": cpu_session(stock, threads=1, with_library=False),
-            "l2norm.export, without the library": cpu_session(fused, threads=1, with_library=False),
-            "l2norm.export, with the kernel": cpu_session(fused, threads=1, with_library=True),
-        }
-    on_step("Timing")
+        on_step("Timing")
+        return report, _measure(stock, fused, features, expected)
+
+
+def _measure(
+    stock: Path, fused: Path, features: torch.Tensor, expected: np.ndarray
+) -> list[Measurement]:
+    sessions = {
+        "torch.onnx.export": cpu_session(stock, threads=1, with_library=False),
+        "l2norm.export, without the library": cpu_session(fused, threads=1, with_library=False),
+        "l2norm.export, with the kernel": cpu_session(fused, threads=1, with_library=True),
+    }
     feeds = {"features": features.numpy()}
     calls = {route: partial(session.run, None, feeds) for route, session in sessions.items()}
     errors = {route: float(np.abs(call()[0] - expected).max()) for route, call in calls.items()}
     times = time_interleaved(calls)
-    return report, [Measurement(route, errors[route], times[route].median) for route in calls]
+    return [Measurement(route, errors[route], times[route].median) for route in calls]

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,7 +13,10 @@ from filelock import FileLock
 from l2norm.errors import L2NormError, failing_to
 
 _PREFIX = ".l2norm-"
-_LOCKS = f"{_PREFIX}{'[0-9a-f]' * 32}.lock"
+_SCRATCH = f"{_PREFIX}{'[0-9a-f]' * 32}"
+_IS_WINDOWS = sys.platform == "win32"
+# On Windows, a file would keep a private folder's permissions after it has moved out.
+_SCRATCH_MODE = 0o777 if _IS_WINDOWS else 0o700
 
 
 @contextmanager
@@ -71,17 +75,30 @@ def _sync_folder(folder: Path) -> None:
 def _check_target(path: Path) -> None:
     if path.exists() and not path.is_file():
         raise L2NormError(f"cannot write {str(path)!r}: it is a folder or a device, not a file")
+    if _IS_WINDOWS and path.exists() and (obstacle := _why_windows_keeps(path)):
+        raise L2NormError(f"cannot write {str(path)!r}: it is {obstacle}")
+
+
+def _why_windows_keeps(file: Path) -> str | None:
+    """Found out before any file moves, since a set of files must not be half replaced."""
+    if not os.access(file, os.W_OK):
+        return "read-only"
+    try:
+        file.rename(file)
+    except PermissionError:
+        return "open in a program, or protected"
+    return None
 
 
 @contextmanager
 def _scratch_folder(directory: Path) -> Iterator[Path]:
     """Each has a lock, which the system frees if its process is killed. The next writer tidies."""
     directory.stat()  # FileLock would create a missing folder.
-    for abandoned in list(directory.glob(_LOCKS)):
-        with suppress(OSError), _owning(abandoned, timeout=0):
+    for abandoned in [*directory.glob(_SCRATCH), *directory.glob(f"{_SCRATCH}.lock")]:
+        with suppress(OSError), _owning(abandoned.with_suffix(".lock"), timeout=0):
             pass
     with _owning(directory / f"{_PREFIX}{uuid.uuid4().hex}.lock", timeout=-1) as folder:
-        folder.mkdir(mode=0o700)
+        folder.mkdir(_SCRATCH_MODE)
         yield folder
 
 

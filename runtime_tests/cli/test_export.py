@@ -86,6 +86,7 @@ def test_a_file_with_export_options(builders, name):
         ("builders:failing", "KeyError"),
         ("builders:exiting", "SystemExit"),
         ("missing.pt2", "No such file"),
+        (r"C:\models\missing.pt2", "No such file"),
     ],
 )
 def test_a_bad_source_gets_one_message(builders, source, cause):

@@ -62,10 +62,19 @@ def test_verify_checks_each_route_on_its_own(stand_in, factor):
 
 def test_bench_has_a_row_for_each_route(stand_in):
     stand_in.factor = 2
-    _, routes = compare_model(Path(two_outputs()), threads=1, seconds=0.01)
+    _, routes, _ = compare_model(Path(two_outputs()), threads=1, seconds=0.01)
     differs = {route.name: route.difference > 1e-5 for route in routes if "TensorRT" in route.name}
     assert differs == {
         "TensorRT, unfused": True,
         "TensorRT, standard layers": True,
         "TensorRT, plugin": False,
     }
+
+
+def test_bench_times_the_rest_if_tensorrt_cannot_build_the_model(stand_in):
+    body = cli.chain("x", "u") + "y = Unique(u)"
+    model = cli.write("m.onnx", body, "(float[n, 8] x) => (float[m] y)")
+    result = cli.run_json("bench", model, "--seconds", 0.01)
+    assert len(result["entries"]) == len(result["not_run"]) == 3
+    assert "Unique" in result["not_run"]["TensorRT, plugin"]
+    assert "not run: TensorRT, unfused" in cli.run("bench", model, "--seconds", 0.01).stdout

@@ -40,7 +40,7 @@ def marked_share(model: Path, feeds: Feeds, threads: int, with_library: bool) ->
     for _ in range(_RUNS):
         session.run(None, feeds)
     durations = defaultdict(list)
-    for event in json.loads(Path(session.end_profiling()).read_text(errors="replace")):
+    for event in json.loads(Path(session.end_profiling()).read_text("utf-8", errors="replace")):
         if event["name"].endswith("_kernel_time") and event["args"]["op_name"] not in _CONTROL_FLOW:
             durations[event["name"]].append(event["dur"])
     times = {name: median(values) * len(values) for name, values in durations.items()}

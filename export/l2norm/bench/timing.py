@@ -1,6 +1,7 @@
 """Times peers in turns, so that a change in the machine's load falls on all alike."""
 
 import statistics
+import sys
 import time
 import timeit
 from collections.abc import Callable, Mapping
@@ -9,6 +10,8 @@ from typing import NamedTuple
 _FEWEST_ROUNDS = 5
 _SAMPLE_SECONDS = 0.002
 _SAMPLES_PER_TURN = 3
+# Another thread's time is booked only at the scheduler's ticks.
+_LONGER_THAN_A_TICK = 0.017 if sys.platform == "win32" else 0.011
 
 
 class Timing(NamedTuple):
@@ -23,7 +26,7 @@ def _wait_for_idle_threads() -> None:
     """Thread pools spin for a while after their last task, and would slow the next peer."""
     for _ in range(50):
         before = time.process_time()
-        time.sleep(0.011)  # another thread's time is booked only at the scheduler's ticks
+        time.sleep(_LONGER_THAN_A_TICK)
         if time.process_time() - before < 0.001:
             return
 

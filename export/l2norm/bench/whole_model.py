@@ -73,18 +73,18 @@ def compare_model(
     inputs: Path | None = None,
     sizes: Sequence[str] = (),
     against: Path | None = None,
-) -> tuple[Report, list[Route]]:
-    """The report, and each route on the CPU and, with a GPU, in TensorRT. The first is unfused."""
+) -> tuple[Report, list[Route], dict[str, str]]:
+    """The report, each route that ran, and why each of the others failed. The first is unfused."""
     model, original = load_model(path), against or path
     if against:
         _check_original(load_model(against), model, against)
     first = "original" if against else UNFUSED if our_nodes(model) else "as given"
     feeds = model_inputs(model, inputs, sizes)
     report = fuse_model(model)
-    runs: dict[str, Callable[[], object]] = {}
-    outputs, shares, sessions = {}, {}, {}
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
+
+    def measure(scratch: Path) -> tuple[list[Route], dict[str, str]]:
+        runs: dict[str, Callable[[], object]] = {}
+        outputs, shares, sessions, failures = {}, {}, {}, {}
         plain = _write(functools.partial(_plain, original), scratch)
         fused = _write(functools.partial(_fused, path), scratch)
         for name, source, file, with_library in (
@@ -105,25 +105,32 @@ def compare_model(
             np.savez(saved := file.path.with_suffix(".npz"), *arrays)
             sessions[name] = memory.Session(str(file.path), str(saved), threads, with_library)
         peaks = dict(zip(sessions, memory.peak_megabytes([*sessions.values()]), strict=True))
-        if trt.why_unavailable() is None:
-            for name, file, plugin in (
-                ("TensorRT, unfused", plain, False),
-                ("TensorRT, standard layers", fused, False),
-                ("TensorRT, plugin", fused, True),
-            ):
-                runner = trt.runner_for(file.path, fitted := file.fit(feeds), plugin=plugin)
-                results = runner.run(fitted)
-                in_order = {output: results[output] for output in file.output_names}
-                outputs[name] = numeric_arrays(in_order_of(plain.output_names, in_order))
-                runs[name] = runner.bind(fitted)
-        timings = time_interleaved(runs, seconds)
-    return report, [
-        Route(
-            name,
-            timings[name],
-            max(map(relative_error, arrays, outputs[first]), default=0),
-            shares.get(name, math.nan),
-            peaks.get(name, math.nan),
+        engines = (
+            ("TensorRT, unfused", plain, False),
+            ("TensorRT, standard layers", fused, False),
+            ("TensorRT, plugin", fused, True),
         )
-        for name, arrays in outputs.items()
-    ]
+        for name, file, plugin in () if trt.why_unavailable() else engines:
+            try:
+                runner = trt.runner_for(file.path, fitted := file.fit(feeds), plugin=plugin)
+                results, runs[name] = runner.run(fitted), runner.bind(fitted)
+            except L2NormError as error:
+                failures[name] = str(error)
+                continue
+            in_order = {output: results[output] for output in file.output_names}
+            outputs[name] = numeric_arrays(in_order_of(plain.output_names, in_order))
+        timings = time_interleaved(runs, seconds)
+        return [
+            Route(
+                name,
+                timings[name],
+                max(map(relative_error, arrays, outputs[first]), default=0),
+                shares.get(name, math.nan),
+                peaks.get(name, math.nan),
+            )
+            for name, arrays in outputs.items()
+        ], failures
+
+    # The sessions end before the folder does: Windows cannot delete weights that are mapped.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        return report, *measure(Path(folder))

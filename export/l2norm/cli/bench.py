@@ -163,7 +163,7 @@ def _model(
 ) -> _Measured:
     from l2norm.bench.whole_model import UNFUSED, compare_model
 
-    report, routes = compare_model(path, threads, seconds, inputs, sizes, against)
+    report, routes, failures = compare_model(path, threads, seconds, inputs, sizes, against)
     entries = [{**route._asdict(), **route.timing._asdict()} for route in routes]
     for entry in entries:
         del entry["timing"]
@@ -175,11 +175,12 @@ def _model(
         "The first row is l2norm's own formula in standard operators, not the file that you had. "
         "To see what you gained, add --against ORIGINAL."
     )
+    notes = [f"not run: {name}: {cause}" for name, cause in failures.items()]
     return _Measured(
         f"{path.name}, nodes of l2norm: {len(report.sites) + len(report.existing)}",
         "difference",
         [(route.name, route.timing, route.difference) for route in routes],
-        {**report.to_dict(), "threads": threads, "entries": entries},
+        {**report.to_dict(), "threads": threads, "entries": entries, "not_run": failures},
         {"normalisation": cells("share", ".1%"), "peak MB": cells("peak_megabytes", ",.1f")},
-        [no_original] if routes[0].name == UNFUSED else [],
+        [*notes, no_original] if routes[0].name == UNFUSED else notes,
     )

@@ -32,6 +32,12 @@ def printable(value: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
 
 
+def _encodable(value: object) -> str:
+    """Printable, and with escapes for what stdout cannot hold. On Windows, a pipe is not UTF-8."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return printable(value).encode(encoding, "backslashreplace").decode(encoding)
+
+
 def _one_line(value: object) -> str:
     return printable(" ".join(str(value).split()))
 
@@ -39,12 +45,12 @@ def _one_line(value: object) -> str:
 def _text(value: object) -> "Text":
     from rich.text import Text
 
-    text = printable(value)
+    text = _encodable(value)
     return Text(text, style=_COLOURS.get(text, ""))
 
 
 def print_line(value: object = "") -> None:
-    typer.echo(printable(value))
+    typer.echo(_encodable(value))
 
 
 def print_json(data: Any) -> None:

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import pickle
+import re
 import sys
 import zipfile
 from operator import attrgetter
@@ -28,7 +29,8 @@ _ADVICE = "save the model with torch.export.save, or name a module:function that
 
 def load_source(source: str, *, allow_pickle: bool = False) -> tuple[Any, Any, dict[str, Any]]:
     """The model, its example arguments and any options for `export`."""
-    if ":" in source and not Path(source).exists():
+    # A colon with a folder after it belongs to a path, as in C:\model.pt2.
+    if re.search(r":[^\\/]*$", source) and not Path(source).exists():
         return _call_builder(source)
     return _load_program(Path(source), allow_pickle), (), {}
 

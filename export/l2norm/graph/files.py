@@ -68,7 +68,7 @@ def _read_proto(path: Path) -> onnx.ModelProto:
 
 def _locate_weights(model_path: Path, location: str) -> tuple[Path, str]:
     """The folder that really holds an external data file, and the file's name within it."""
-    if "\0" in location or Path(location).is_absolute():
+    if "\0" in location or Path(location).anchor:
         raise L2NormError(f"its external data {location!r} is outside the model's folder")
     file = Path(os.path.realpath(model_path.parent / location))
     # A Hugging Face snapshot links both the model and its weights into one folder of blobs.

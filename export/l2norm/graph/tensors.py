@@ -6,6 +6,7 @@ from io import BytesIO
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 import onnx_ir as ir
 
 from l2norm.errors import L2NormError
@@ -98,3 +99,11 @@ def read_tensor(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     proto.ClearField("data_location")
     proto.raw_data = data.getvalue()
     return ir.serde.deserialize_tensor(proto)
+
+
+def read_array(tensor: ir.TensorProtocol) -> np.ndarray:
+    """ExternalTensor.numpy would keep its file mapped, which on Windows locks the file."""
+    if not isinstance(tensor, ir.ExternalTensor) or tensor.dtype.bitwidth < 8:
+        return read_tensor(tensor).numpy()
+    copy_bytes(tensor, data := BytesIO())
+    return np.frombuffer(data.getvalue(), tensor.dtype.numpy()).reshape(tensor.shape.numpy())

@@ -1,8 +1,9 @@
 """Cutting any part out of a model, however deeply it is nested, and running it."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from graphlib import TopologicalSorter
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -112,10 +113,17 @@ def start(excerpt: ir.Model, example: Sequence[Any]) -> Callable[[Sequence[Any]]
     graph.outputs[:] = [copy.outputs[0] for copy in copies]
     common.NameFixPass()(excerpt)
     names = [str(value.name) for value in graph.inputs]
-    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    with ExitStack() as stack:
+        folder = stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))
         save_model(excerpt, path := Path(folder, "excerpt.onnx"))
-        run = cpu_kernel(path, {})
-    return lambda arrays: run(dict(zip(names, arrays, strict=True)))
+        # Windows cannot delete weights that a session has mapped, so the session goes first.
+        stack.callback((session := [cpu_kernel(path, {})]).clear)
+
+        def run(arrays: Sequence[Any]) -> list[Any]:
+            return session[0](dict(zip(names, arrays, strict=True)))
+
+        weakref.finalize(run, stack.pop_all().close)
+    return run
 
 
 class Sampler:

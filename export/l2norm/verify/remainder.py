@@ -16,6 +16,7 @@ from onnx_ir.passes.common import (
 
 from l2norm import spec
 from l2norm.graph.nodes import all_graphs
+from l2norm.graph.tensors import read_array
 from l2norm.verify.counterparts import FORWARD, Pair
 from l2norm.verify.excerpts import Sampler, cut
 from l2norm.verify.measure import WORST, relative_error
@@ -85,7 +86,7 @@ def compare_weights(model: ir.Model, original: ir.Model) -> list[Check] | None:
         return None
     differing = []
     for (name, a), (_, b) in zip(ours.weights, theirs.weights, strict=True):
-        if not np.array_equal(actual := a.numpy(), expected := b.numpy()):
+        if not np.array_equal(actual := read_array(a), expected := read_array(b)):
             is_float = a.dtype.is_floating_point()
             limit = max(float(ml_dtypes.finfo(actual.dtype).eps), _FOLDING_ERROR) if is_float else 0
             error = WORST if a.dtype.is_string() else relative_error(actual, expected)
@@ -133,6 +134,6 @@ class _Outline:
     def _constant(self, name: str, tensor: ir.TensorProtocol) -> Any:
         """Shapes and axes can be spelled in several ways, so they count as wiring."""
         if tensor.dtype == ir.DataType.INT64 and tensor.size <= _LONGEST_SHAPE:
-            return ("indices", tensor.numpy().tolist())
+            return ("indices", read_array(tensor).tolist())
         self.weights.append((name, tensor))
         return tensor.dtype, tuple(tensor.shape)

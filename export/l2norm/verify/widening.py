@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
 from l2norm.graph.nodes import all_graphs, all_nodes
+from l2norm.graph.tensors import read_array
 from l2norm.inputs import required_inputs
 
 FLOAT, FLOAT16, BFLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16
@@ -28,7 +29,7 @@ def widen(model: ir.Model, types: Collection[ir.DataType] = (FLOAT16, BFLOAT16))
     """In place. A constant that was cast to 16 bits is no longer rounded."""
 
     def widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        return ir.tensor(tensor.numpy().astype(np.float32), name=tensor.name)
+        return ir.tensor(read_array(tensor).astype(np.float32), name=tensor.name)
 
     for value in all_values(model):
         if value.dtype in types:

@@ -23,7 +23,7 @@ from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.graph.match import constants
 from l2norm.graph.nodes import STANDARD_DOMAINS, attributes_from, naming
-from l2norm.graph.tensors import read_tensor
+from l2norm.graph.tensors import read_array
 
 # Equal names are equal sizes. A size with no name gets one that starts with "#", and a size that
 # only value_info gives, such as 5, is named "~5".
@@ -213,7 +213,7 @@ class Facts:
             self[value] = Fact(tensor.dtype, shape, is_constant=True)
             return
         try:
-            array = read_tensor(tensor).numpy()
+            array = read_array(tensor)
         except ValueError as error:
             raise L2NormError(f"the tensor {value.name!r} is malformed: {error}") from error
         key = (tensor.dtype, shape, array.tobytes())
