@@ -3,9 +3,10 @@
 import onnx_ir as ir
 from torch.onnx import ONNXProgram
 
-from l2norm import spec
 from l2norm.exporter.epsilons import true_scalar
-from l2norm.graph import add_functions
+from l2norm.graph.functions import add_functions, our_functions
+from l2norm.graph.nodes import Names, our_nodes
+from l2norm.graph.quantised import keep_out_of_8_bits
 
 # Operator -> the constant that makes it do nothing, and the optimiser's tolerance around that.
 _TAKEN_FOR_NEUTRAL = {
@@ -18,8 +19,8 @@ _HIDDEN_DOMAIN = "ai.l2norm.hidden"
 
 
 def optimise(model: ir.Model) -> None:
-    for identifier in [key for key in model.functions if key[0] == spec.DOMAIN]:
-        del model.functions[identifier]  # It would be inlined.
+    for function in our_functions(model):
+        del model.functions[function.identifier()]  # It would be inlined.
     hidden = [node for node in model.graph.all_nodes() if _is_nearly_neutral(node)]
     for node in hidden:
         node.domain = _HIDDEN_DOMAIN
@@ -30,6 +31,8 @@ def optimise(model: ir.Model) -> None:
     for node in hidden:
         node.domain = ""
     model.opset_imports.pop(_HIDDEN_DOMAIN, None)
+    # The optimiser has removed the second readers that `fuse` added, since nothing uses them.
+    keep_out_of_8_bits((x for node in our_nodes(model) for x in node.inputs if x), Names(model))
     add_functions(model)
 
 

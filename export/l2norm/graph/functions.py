@@ -23,8 +23,9 @@ def complete_attributes(node: ir.Node) -> None:
         **node_attributes(spec.OPERATORS[node.op_type].attributes(), node_dtype(node)),
         STYLE: 0,
     }
-    for attribute in ir.convenience.convert_attributes(defaults):
-        node.attributes.setdefault(attribute.name, attribute)
+    omitted = {name: value for name, value in defaults.items() if name not in node.attributes}
+    for attribute in ir.convenience.convert_attributes(omitted):
+        node.attributes.add(attribute)
     if node_dtype(node) == ir.DataType.DOUBLE and not node.attributes["stash_type"].is_ref():
         node.attributes.add(ir.AttrInt64("stash_type", defaults["stash_type"]))
     # Stored files of opset 13 and 14 may have this. A float16 converter leaves it out of date.
