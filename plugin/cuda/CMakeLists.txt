@@ -22,7 +22,8 @@ if(usable AND L2NORM_CUDA STREQUAL AUTO AND NOT L2NORM_NVCC_WORKS)
     set(CMAKE_CUDA_ARCHITECTURES 75-virtual)  # PTX alone is quick
     set(plugin ${PROJECT_SOURCE_DIR}/plugin)
     try_compile(L2NORM_NVCC_WORKS
-      SOURCES ${plugin}/cuda/launch.cu ${plugin}/cuda/plan.cc ${plugin}/core/problem.cc
+      SOURCES ${plugin}/cuda/launch.cu ${plugin}/cuda/plan.cc ${plugin}/cuda/staged_plan.cc
+              ${plugin}/core/problem.cc
       SOURCE_FROM_CONTENT main.cc "int main() {}"
       COMPILE_DEFINITIONS -DL2NORM_MACHINE_CODE_FOR= -DL2NORM_PTX_FOR=75
       CMAKE_FLAGS "-DINCLUDE_DIRECTORIES=${plugin};${plugin}/core" OUTPUT_VARIABLE output)
@@ -42,7 +43,7 @@ if(NOT usable)
   return()
 endif()
 
-add_library(l2norm_cuda_objects OBJECT launch.cu plan.cc)
+add_library(l2norm_cuda_objects OBJECT launch.cu plan.cc staged_plan.cc)
 target_link_libraries(l2norm_cuda_objects PRIVATE l2norm_core)
 # With no implicit fusing or flushing, the GPU rounds exactly as the tests' host emulation does.
 target_compile_options(l2norm_cuda_objects PRIVATE

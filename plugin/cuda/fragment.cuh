@@ -1,8 +1,8 @@
-// One thread's share of a chunk, in registers: the only code that touches every element.
+// One thread's share of a chunk, in registers.
 #ifndef L2NORM_CUDA_FRAGMENT_CUH_
 #define L2NORM_CUDA_FRAGMENT_CUH_
 
-#include "cuda/row.cuh"
+#include "cuda/terms.cuh"
 
 namespace l2norm::cuda {
 
@@ -12,7 +12,7 @@ class Fragment {
  public:
   static constexpr int kSize = Pack<T>::kSize;
   static constexpr int kRows = kAcross ? kSize : 1;
-  using Partials = Real<T>[Moments<T, kBackward>::kCount];
+  using Partials = typename Chain<T, kBackward>::Partials;
 
   // Loads the share that starts at `position` along the row. Elements past its end are zero.
   // `vectors` allows 128-bit accesses. It changes no thread's share, so it changes no bit.
@@ -27,44 +27,6 @@ class Fragment {
     if constexpr (kBackward) Load(batch.dy, dy_);
   }
 
-  // The share of a ragged row that starts at `position`, which may lie anywhere in a pack.
-  // Elements from `end` on are zero. Write needs whole packs that are aligned in the output.
-  __device__ __forceinline__ Fragment(const Batch<T>& batch, const Plan& plan, int64_t row,
-                                      int position, int end)
-      : batch_(batch),
-        plan_(plan),
-        vectors_(true),
-        position_(position),
-        offset_(batch.ContiguousOffset(row) + position),
-        limit_(row < batch.rows ? end - position : 0) {
-    const bool is_aligned = limit_ % kSize == 0 && Pack<T>::Misalignment(batch.x, offset_) == 0 &&
-                            (!kBackward || Pack<T>::Misalignment(batch.dy, offset_) == 0);
-    if (is_aligned) {
-      Load(batch.x, x_);
-      if constexpr (kBackward) Load(batch.dy, dy_);
-      return;
-    }
-    const bool has_neighbours =
-        batch.first_row + row > 0 && batch.first_row + row + 1 < batch.problem.outer;
-    if (has_neighbours) {
-      LoadStraddling(batch.x, x_);
-      if constexpr (kBackward) LoadStraddling(batch.dy, dy_);
-#pragma unroll
-      for (int k = 0; k < kPacks; ++k) {
-        if (Limit(k) <= 0 || Limit(k) >= kSize) continue;
-        x_[k].Truncate(Limit(k));
-        if constexpr (kBackward) dy_[k].Truncate(Limit(k));
-      }
-      return;
-    }
-#pragma unroll
-    for (int k = 0; k < kPacks; ++k) {
-      const int64_t offset = offset_ + k * plan.pack_stride;
-      x_[k] = Pack<T>::Gather(batch.x + offset, 1, 1, Limit(k));
-      if constexpr (kBackward) dy_[k] = Pack<T>::Gather(batch.dy + offset, 1, 1, Limit(k));
-    }
-  }
-
   // Calls report(r, partials) with this thread's part of the moments of each of its rows.
   template <bool kScaled, class Report>
   __device__ __forceinline__ void Measure(const Report& report) const {
@@ -74,20 +36,20 @@ class Fragment {
       for (int k = 0; k < kPacks; ++k) scales[k] = kScaled ? ScaleOfPack(k) : 1;
 #pragma unroll
       for (int j = 0; j < kSize; ++j) {
-        Chain chain{};
+        Chain<T, kBackward> chain;
 #pragma unroll
-        for (int k = 0; k < kPacks; ++k) Take<kScaled>(chain, k, j, scales[k]);
+        for (int k = 0; k < kPacks; ++k) chain.template Take<kScaled>(At(k, j, scales[k]));
         report(j, chain.Finish());
       }
     } else {
-      // A tree: a float32 square meets five roundings at most, which keeps y within 4 ULP.
-      Chain halves[2]{};
+      // A tree, to keep the roundings few.
+      Chain<T, kBackward> halves[2];
 #pragma unroll
       for (int k = 0; k < kPacks; ++k) {
         const Pack<T> scales = kScaled ? ScalesAlong(k) : Pack<T>{};
-        Chain chains[2]{};
+        Chain<T, kBackward> chains[2];
 #pragma unroll
-        for (int j = 0; j < kSize; ++j) Take<kScaled>(chains[j % 2], k, j, scales[j]);
+        for (int j = 0; j < kSize; ++j) chains[j % 2].template Take<kScaled>(At(k, j, scales[j]));
         chains[0].Add(chains[1]);
         halves[k / 2].Add(chains[0]);
       }
@@ -111,8 +73,8 @@ class Fragment {
         skipped_ |= (even.needs_care() ? 1U << j : 0) | (odd.needs_care() ? 2U << j : 0);
 #pragma unroll
         for (int k = 0; k < kPacks; ++k) {
-          x_[k].SetPair(j, Result<kScaled>(even, k, j, scales[k]),
-                        Result<kScaled>(odd, k, j + 1, scales[k]));
+          x_[k].SetPair(j, Result<kBackward, kScaled>(even, At(k, j, scales[k])),
+                        Result<kBackward, kScaled>(odd, At(k, j + 1, scales[k])));
         }
       }
     } else {
@@ -123,8 +85,8 @@ class Fragment {
         const Pack<T> scales = kScaled ? ScalesAlong(k) : Pack<T>{};
 #pragma unroll
         for (int j = 0; j < kSize; j += 2) {
-          x_[k].SetPair(j, Result<kScaled>(factors, k, j, scales[j]),
-                        Result<kScaled>(factors, k, j + 1, scales[j + 1]));
+          x_[k].SetPair(j, Result<kBackward, kScaled>(factors, At(k, j, scales[j])),
+                        Result<kBackward, kScaled>(factors, At(k, j + 1, scales[j + 1])));
         }
       }
     }
@@ -152,56 +114,9 @@ class Fragment {
   }
 
  private:
-  // A short run of terms, summed in the elements' own precision.
-  struct Chain {
-    Partials sums;
-    bool any_x;
-    bool any_dy;
-    bool wild_scale;
-
-    __device__ __forceinline__ void Add(const Chain& other) {
-#pragma unroll
-      for (int m = 0; m < Moments<T, kBackward>::kCount; ++m) sums[m] += other.sums[m];
-      any_x |= other.any_x;
-      any_dy |= other.any_dy;
-      wild_scale |= other.wild_scale;
-    }
-
-    __device__ __forceinline__ const Partials& Finish() {
-      if (any_x && sums[kSquares] == 0) sums[kSquares] = kUnderflow<T>;
-      if (wild_scale) sums[kSquares] = INFINITY;
-      if constexpr (kBackward) {
-        if (any_dy && sums[kMagnitude] == 0) sums[kMagnitude] = kUnderflow<T>;
-      }
-      return sums;
-    }
-  };
-
-  template <bool kScaled>
-  __device__ __forceinline__ void Take(Chain& chain, int k, int j, Real<T> scale) const {
-    const Real<T> x = x_[k][j];
-    chain.sums[kSquares] = std::fma(x, x, chain.sums[kSquares]);
-    // float16 has no value whose square underflows in float32.
-    if constexpr (!std::is_same_v<T, __half>) chain.any_x |= x != 0;
-    if constexpr (kBackward) {
-      const Real<T> upstream = kScaled ? dy_[k][j] * scale : dy_[k][j];
-      chain.sums[kDot] = std::fma(upstream, x, chain.sums[kDot]);
-      chain.sums[kMagnitude] += std::fabs(upstream);
-      if constexpr (kScaled) chain.any_dy |= (dy_[k][j] != 0) & (scale != 0);
-    } else if constexpr (kScaled) {
-      chain.wild_scale |= !ZeroOrWithin(std::fabs(scale), 1 / kRange<T>, kRange<T>);
-    }
-  }
-
-  template <bool kScaled>
-  __device__ __forceinline__ Real<T> Result(const Factors<T>& factors, int k, int j,
-                                            Real<T> scale) const {
-    if constexpr (kBackward) {
-      const Real<T> upstream = kScaled ? dy_[k][j] * scale : dy_[k][j];
-      return std::fma(-x_[k][j], factors.projection, upstream) * factors.inverse;
-    } else {
-      return x_[k][j] * (kScaled ? factors.inverse * scale : factors.inverse);
-    }
+  __device__ __forceinline__ Element<T> At(int k, int j, Real<T> scale) const {
+    if constexpr (kBackward) return {x_[k][j], dy_[k][j], scale};
+    return {x_[k][j], 0, scale};
   }
 
   __device__ __forceinline__ void Load(const T* tensor, Pack<T> (&packs)[kPacks]) const {
@@ -215,21 +130,6 @@ class Fragment {
     for (int k = 0; k < kPacks; ++k, source += plan_.pack_stride) {
       packs[k] = Gather(source, plan_.element_stride, k);
     }
-  }
-
-  // Cuts each pack out of the two aligned ones that it straddles. Those reach into the rows before
-  // and after, which another block may be overwriting, but their elements are dropped.
-  __device__ __forceinline__ void LoadStraddling(const T* tensor, Pack<T> (&packs)[kPacks]) const {
-    const int first = Pack<T>::Misalignment(tensor, offset_);
-    const T* source = tensor + offset_ - first;
-    Pack<T> next[kPacks];
-#pragma unroll
-    for (int k = 0; k < kPacks; ++k, source += plan_.pack_stride) {
-      packs[k] = Vector(source, k);
-      next[k] = Vector(source + kSize, k);
-    }
-#pragma unroll
-    for (int k = 0; k < kPacks; ++k) packs[k] = Pack<T>::Straddling(packs[k], next[k], first);
   }
 
   __device__ __forceinline__ Pack<T> Vector(const T* source, int k) const {

@@ -7,58 +7,22 @@
 #include "capi/l2norm_cuda.h"
 #include "cuda/launch.h"
 #include "cuda/scale_gradient.cuh"
+#include "cuda/staged_kernel.cuh"
+#include "cuda/stream.cuh"
 #include "cuda/tile_kernel.cuh"
 
 namespace l2norm::cuda {
 namespace {
 
-constexpr int kPlainThreads = 256;
 constexpr int64_t kMaxTiles = int64_t{1} << 30;
 constexpr int kScaleThreadsLog2 = 17;  // about as many as a large GPU runs at once
 constexpr int kFoldSize = 512;
 constexpr int64_t kBatchWorkspace = 8 << 20;
 constexpr int64_t kBatchPadding = int64_t{3} * kPackBytes;
 
-const char* Describe(cudaError_t error) {
-  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
-}
-
 bool IsAligned(const void* pointer) {
   return reinterpret_cast<uintptr_t>(pointer) % kPackBytes == 0;
 }
-
-#ifdef __CUDACC__  // The host emulation of the tests has its own.
-template <class Call>
-cudaError_t LaunchKernel(void (*kernel)(Call), Call call, dim3 grid, dim3 block,
-                         size_t shared_bytes, cudaStream_t stream) {
-  void* arguments[] = {&call};
-  return cudaLaunchKernel(reinterpret_cast<const void*>(kernel), grid, block, arguments,
-                          shared_bytes, stream);
-}
-#endif
-
-// Stops at the first launch that fails.
-class Stream {
- public:
-  explicit Stream(void* stream) : stream_(static_cast<cudaStream_t>(stream)) {}
-
-  template <class Call>
-  void Launch(void (*kernel)(Call), Call call, dim3 grid, unsigned threads, size_t shared_bytes) {
-    if (status_ != cudaSuccess) return;
-    status_ = LaunchKernel(kernel, call, grid, dim3(threads), shared_bytes, stream_);
-  }
-
-  template <class Call>
-  void LaunchThreads(void (*kernel)(Call), const Call& call, int64_t threads) {
-    Launch(kernel, call, dim3(CeilDiv(threads, kPlainThreads)), kPlainThreads, 0);
-  }
-
-  const char* error() const { return Describe(status_); }
-
- private:
-  cudaStream_t stream_;
-  cudaError_t status_ = cudaSuccess;
-};
 
 // One non-empty call. Rows go in batches, so that the workspace does not grow with their number.
 template <class T, bool kBackward>
@@ -101,17 +65,26 @@ class Job {
                    0,
                    0,
                    dscale == nullptr ? nullptr : At<UnitFactors<T>>(workspace, unit_factors_)};
-    for (; batch.first_row < rows_; batch.first_row += batch_rows_) {
-      batch.rows = std::min(batch_rows_, rows_ - batch.first_row);
+    // The workspace is sized without the GPU at hand, so it always suffices for plan_.
+    const std::optional<StagedPlan> staged =
+        ChooseStagedPlan(problem_, {kBackward ? 2 : 1, sizeof(Moments<T, kBackward>)},
+                         ChipFor<StagedKernel<T, kBackward, false>>());
+    const auto launch_tiles = [&](const Batch<T>& pass) {
+      staged ? LaunchStaged(pass, *staged, stream) : LaunchTiles(pass, workspace, stream);
+    };
+    for (; batch.first_row < rows_; batch.first_row += batch.rows) {
+      int64_t end = std::min(batch.first_row + batch_rows_, rows_);
+      if (staged && end < rows_) end = staged->RowsOf(staged->TileOf(end)).first;
+      batch.rows = end - batch.first_row;
       // dscale needs dy and x. If dx lies over either, a first pass finds only the rows' factors.
       const bool writes_last = dscale != nullptr && (out == dy || out == x);
       Batch<T> first_pass = batch;
       if (writes_last) first_pass.out = nullptr;
-      LaunchTiles(first_pass, workspace, stream);
+      launch_tiles(first_pass);
       if (dscale == nullptr) continue;
       const ScaleCall<T> call{batch, slots_, slices_, At<ScaleSum<T>>(workspace, scale_sums_)};
       stream.LaunchThreads(ScaleTermsKernel<T>, call, slots_ * slices_);
-      if (writes_last) LaunchTiles(batch, workspace, stream);
+      if (writes_last) launch_tiles(batch);
     }
     if (dscale != nullptr) LaunchFolds(static_cast<T*>(dscale), workspace, stream);
     return stream.error();
@@ -149,11 +122,8 @@ class Job {
                                 At<Moments<T, kBackward>>(workspace, moments_),
                                 At<Factors<T>>(workspace, factors_)};
     const bool resident = call.vectors && plan_.chunks == 1;
-    auto kernel =
+    const auto kernel =
         plan_.layout == Layout::kAcross ? TileKernel<true>(resident) : TileKernel<false>(resident);
-    if constexpr (sizeof(T) == 2) {
-      if (plan_.layout == Layout::kRagged) kernel = RaggedKernel<T, kBackward>;
-    }
     const auto launch = [&](Phase phase) {
       call.phase = phase;
       stream.Launch(kernel, call, dim3(CeilDiv(batch.rows, plan_.tile_rows), plan_.splits),
@@ -163,6 +133,15 @@ class Job {
     launch(Phase::kMeasure);
     stream.LaunchThreads(SolveKernel<T, kBackward>, call, batch.rows * kWarp);
     launch(Phase::kWrite);
+  }
+
+  static void LaunchStaged(const Batch<T>& batch, const StagedPlan& plan, Stream& stream) {
+    const int64_t first_tile = plan.TileOf(batch.first_row);
+    const int64_t tiles = plan.TileOf(batch.first_row + batch.rows - 1) + 1 - first_tile;
+    const auto kernel = batch.scale == nullptr ? StagedKernel<T, kBackward, false>
+                                               : StagedKernel<T, kBackward, true>;
+    stream.Launch(kernel, {batch, plan, first_tile}, dim3(tiles, plan.blocks), plan.threads,
+                  plan.shared_bytes, plan.blocks);
   }
 
   void LaunchFolds(T* dscale, void* workspace, Stream& stream) const {
@@ -232,14 +211,11 @@ bool RunsMachineCode(int gpu, int built) {
 // Compares versions, because loading a kernel would create a context on a GPU that may not be used.
 const char* CheckDevice() {
   int device = 0;
-  int major = 0;
-  int minor = 0;
   int driver = 0;
   if (const char* error = Describe(cudaGetDevice(&device))) return error;
-  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
-  cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
   cudaDriverGetVersion(&driver);
-  const int gpu = 10 * major + minor;
+  const int gpu = 10 * DeviceAttribute(cudaDevAttrComputeCapabilityMajor) +
+                  DeviceAttribute(cudaDevAttrComputeCapabilityMinor);
   for (const int built : std::initializer_list<int>{L2NORM_MACHINE_CODE_FOR}) {
     if (RunsMachineCode(gpu, built)) return nullptr;
   }

@@ -63,38 +63,6 @@ class alignas(kPackBytes) Pack {
     return pack;
   }
 
-  // Of the 16-bit elements of two packs in a row, those that start at index `first`.
-  // Selects move the words, since an index that varies would put them in local memory.
-  __device__ __forceinline__ static Pack Straddling(const Pack& low, const Pack& high, int first) {
-    static_assert(kPaired);
-    Word words[2 * kWords];
-#pragma unroll
-    for (int w = 0; w < kWords; ++w) {
-      words[w] = low.words_[w];
-      words[kWords + w] = high.words_[w];
-    }
-#pragma unroll
-    for (int w = 0; w < kWords + 2; ++w) words[w] = (first & 4) != 0 ? words[w + 2] : words[w];
-#pragma unroll
-    for (int w = 0; w < kWords + 1; ++w) words[w] = (first & 2) != 0 ? words[w + 1] : words[w];
-    Pack pack;
-#pragma unroll
-    for (int w = 0; w < kWords; ++w) {
-      const uint64_t both = uint64_t{words[w + 1]} << 32 | words[w];
-      pack.words_[w] = static_cast<Word>(both >> ((first & 1) * 16));
-    }
-    return pack;
-  }
-
-  // Zeroes the 16-bit elements from index `count` on.
-  __device__ __forceinline__ void Truncate(int count) {
-    static_assert(kPaired);
-#pragma unroll
-    for (int w = 0; w < kWords; ++w) {
-      if (count <= 2 * w + 1) words_[w] &= count <= 2 * w ? 0 : 0xffffU;
-    }
-  }
-
   __device__ __forceinline__ static Pack Filled(T element) {
     Pack pack;
 #pragma unroll

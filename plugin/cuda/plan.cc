@@ -19,8 +19,6 @@ struct Choice {
 constexpr int64_t kSplit = std::numeric_limits<int64_t>::max();
 constexpr int kChunksPerSplit = 4;
 constexpr int kMaxSplits = 1024;
-// The two ends of a ragged row go by element, which would be much of a shorter one.
-constexpr int64_t kMinRaggedLength = 64;
 
 // The first row that fits is taken. Up to team * kPacks packs, a row is read once. Past that its
 // block reads it twice, the second time from the L2 cache. Longer still, several blocks share it.
@@ -93,13 +91,7 @@ Plan ChoosePlan(const l2norm_problem& problem) {
   plan.splits = static_cast<int>(std::min<int64_t>(splits, kMaxSplits));
 
   // Rows that cannot be read in whole packs are dealt out element by element, which coalesces.
-  // That keeps up with memory only if an element has 32 bits or more.
-  bool whole_packs = layout == Layout::kContiguous && problem.length % pack_size == 0;
-  if (layout == Layout::kContiguous && !whole_packs && ElementSize(problem.type) == 2 &&
-      problem.length >= kMinRaggedLength && plan.chunks == 1 && problem.scale_count <= 1) {
-    plan.layout = Layout::kRagged;
-    whole_packs = true;
-  }
+  const bool whole_packs = layout == Layout::kContiguous && problem.length % pack_size == 0;
   const bool across = layout == Layout::kAcross;
   plan.member_step = whole_packs ? pack_size : 1;
   plan.element_step = across ? 0 : whole_packs ? 1 : team;

@@ -20,7 +20,6 @@ enum class Layout : uint8_t {
   kContiguous,  // inner is 1: a pack runs along its row
   kAcross,      // inner is a whole number of packs: a pack holds one element of several rows
   kStrided,     // any other inner: a pack is gathered from along its row
-  kRagged,      // as kContiguous, for 16-bit rows of one chunk that end inside a pack
 };
 
 // Depends on neither outer nor any address, so a row's bits do not depend on its neighbours.

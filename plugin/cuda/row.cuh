@@ -36,11 +36,6 @@ struct Batch {
     return row + row / problem.inner * problem.inner * (problem.length - 1);
   }
 
-  // The same, without the code for a division, where inner is known to be 1.
-  __device__ int64_t ContiguousOffset(int64_t row) const {
-    return (first_row + row) * problem.length;
-  }
-
   __device__ Epsilons<double> epsilons() const {
     return {problem.sum_epsilon, problem.min_norm, problem.norm_epsilon};
   }

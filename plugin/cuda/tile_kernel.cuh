@@ -1,6 +1,8 @@
-// The forward and gradient kernels: measure each row, solve the formula, write the row.
+// The kernels that hold rows in registers: measure each row, solve the formula, write the row.
 #ifndef L2NORM_CUDA_TILE_KERNEL_CUH_
 #define L2NORM_CUDA_TILE_KERNEL_CUH_
+
+#include <algorithm>
 
 #include "cuda/careful_row.cuh"
 #include "cuda/fragment.cuh"
@@ -20,13 +22,13 @@ struct TileCall {
   Factors<T>* split_factors;             // rows
 };
 
-// The factors of each row of the tile, then its moments from each warp that has a part of it.
-extern __shared__ Pack<float> shared_memory[];
-
+// The factors of each row of the tile. Then its moments from each warp that has a part of it, or
+// the careful path's from each thread.
 template <class T, bool kBackward>
 size_t SharedBytes(const Plan& plan) {
-  return plan.tile_rows * (sizeof(Factors<T>) +
-                           (sizeof(Moments<T, kBackward>) << (plan.team_log2 - plan.lanes_log2)));
+  const int moments = std::max(plan.tile_rows << (plan.team_log2 - plan.lanes_log2),
+                               1 << (plan.team_log2 + plan.teams_log2));
+  return plan.tile_rows * sizeof(Factors<T>) + moments * sizeof(Moments<T, kBackward>);
 }
 
 // Rows are kept in shared memory by slot, r * teams + team, so that lanes meet distinct banks.
@@ -50,34 +52,15 @@ class Tile {
     if (any_needs_care) RedoCarefully();
   }
 
-  // Packs are counted from the row's start for the sums, so that their order does not depend on an
-  // address. They are then fetched again from the cache, counted from the output's first boundary.
-  __device__ __forceinline__ void RunRagged() {
-    const Batch<T>& batch = call_.batch;
-    const int64_t row = RowOf(team_);
-    const auto length = static_cast<int>(batch.problem.length);
-    const int position = member_ * Share::kSize;
-    Measure(Share(batch, plan_, row, position, length), true);
-
-    const int misalignment = Pack<T>::Misalignment(batch.out, batch.ContiguousOffset(row));
-    const int begin = (Share::kSize - misalignment) % Share::kSize;
-    const int end = length - (length - begin) % Share::kSize;
-    Share aligned(batch, plan_, row, begin + position, end);
-    const bool any_needs_care = FinishMeasuring(Phase::kWhole);
-    Write(aligned);
-    WriteEnds(row, begin, end);
-    if (any_needs_care) RedoCarefully();
-  }
-
   // One loop serves both passes, so that the unrolled loads are compiled once. The second pass
   // runs backwards: it starts on the chunk that is still in registers, then takes the warmest.
   __device__ __forceinline__ void RunGeneral() {
-    const int64_t first = blockIdx.y;
     bool measuring = call_.phase != Phase::kWrite;
+    const int64_t first = measuring ? blockIdx.y : plan_.splits - 1 - blockIdx.y;
     bool any_needs_care = false;
     int64_t chunk = first;
     if (!measuring) {
-      FetchFactors();
+      any_needs_care = FetchFactors() && blockIdx.y == 0;
       chunk += (plan_.chunks - 1 - first) / plan_.splits * plan_.splits;
     }
     while (chunk >= first) {
@@ -121,28 +104,6 @@ class Tile {
       fragment.template Apply<true>(factors_of);
     }
     fragment.Write();
-  }
-
-  // The elements of a ragged row that lie before `begin` or from `end` on.
-  __device__ __forceinline__ void WriteEnds(int64_t row, int begin, int end) const {
-    const Batch<T>& batch = call_.batch;
-    const Factors<T> solved = factors()[Slot(0)];
-    if (row >= batch.rows || batch.out == nullptr || solved.needs_care()) return;
-    const Real<T> scale = batch.scale == nullptr ? 1 : static_cast<Real<T>>(*batch.scale);
-    const int count = static_cast<int>(batch.problem.length) - (end - begin);
-#pragma unroll 1
-    for (int i = member_; i < count; i += 1 << plan_.team_log2) {
-      const int64_t offset = batch.ContiguousOffset(row) + (i < begin ? i : i + end - begin);
-      const auto x = static_cast<Real<T>>(batch.x[offset]);
-      // These must round as Fragment::Result does.
-      if constexpr (kBackward) {
-        const Real<T> upstream = static_cast<Real<T>>(batch.dy[offset]) * scale;
-        batch.out[offset] =
-            static_cast<T>(std::fma(-x, solved.projection, upstream) * solved.inverse);
-      } else {
-        batch.out[offset] = static_cast<T>(x * (solved.inverse * scale));
-      }
-    }
   }
 
   // Sums over the team's lanes in this warp, and adds that to the warp's entry for the row.
@@ -191,24 +152,39 @@ class Tile {
     return __syncthreads_or(needs_care) != 0;
   }
 
-  __device__ __forceinline__ void FetchFactors() {
+  // Returns whether any row of the tile needs care.
+  __device__ __forceinline__ bool FetchFactors() {
+    bool needs_care = false;
 #pragma unroll 1
     for (int slot = Thread(); slot < plan_.tile_rows; slot += Threads()) {
       const int64_t row = RowOf(slot);
       factors()[slot] = row < call_.batch.rows ? call_.split_factors[row] : Factors<T>{};
+      needs_care |= factors()[slot].needs_care();
     }
-    __syncthreads();
+    return __syncthreads_or(needs_care) != 0;
   }
 
+  // Here a thread has one row at a time, so a tile of packs across rows has smaller teams.
   __device__ __forceinline__ void RedoCarefully() const {
+    const Batch<T>& batch = call_.batch;
+    const int teams = plan_.tile_rows < Threads() ? plan_.tile_rows : Threads();
+    const int members = Threads() / teams;
+    const Team team{interleaved_ ? Thread() / teams : member_, members, interleaved_ ? teams : 1, 1,
+                    moments()};
+    const int64_t count = (batch.problem.length - team.member + members - 1) / members;
+    const int scale_step = batch.problem.scale_count > 1 ? 1 : 0;
 #pragma unroll 1
-    for (int slot = Thread() / kWarp; slot < plan_.tile_rows; slot += Threads() / kWarp) {
-      if (factors()[slot].needs_care()) CarefulRow<T, kBackward>(call_.batch, RowOf(slot));
+    for (int r = interleaved_ ? Thread() % teams : team_; r < plan_.tile_rows; r += teams) {
+      const int slot = (r % Share::kRows << plan_.teams_log2) + r / Share::kRows;
+      const int64_t offset = batch.Offset(RowOf(slot)) + team.member * batch.problem.inner;
+      CarefulRow<T, kBackward>(
+          batch, RowOf(slot), team,
+          {batch.x + offset, batch.dy + offset, batch.out + offset,
+           batch.scale + team.member * scale_step, members * batch.problem.inner,
+           members * scale_step, factors()[slot].needs_care() ? count : 0});
     }
   }
 
-  __device__ static int Thread() { return static_cast<int>(threadIdx.x); }
-  __device__ static int Threads() { return static_cast<int>(blockDim.x); }
   __device__ static int Low(int value, int bits) { return value & ((1 << bits) - 1); }
   __device__ int Slot(int r) const { return (r << plan_.teams_log2) + team_; }
   __device__ int64_t RowOf(int slot) const {
@@ -235,13 +211,6 @@ __global__ void __launch_bounds__(kBackward ? 768 : 1024, 1)
   Tile<T, kBackward, kAcross>(call).RunResident();
 }
 
-// The gradient has twice as many loads in flight here, and would spill with 80 registers.
-template <class T, bool kBackward>
-__global__ void __launch_bounds__(kBackward ? 640 : 1024, 1)
-    RaggedKernel(const __grid_constant__ TileCall<T, kBackward> call) {
-  Tile<T, kBackward, false>(call).RunRagged();
-}
-
 // Loops and gathers need more registers, and would spill under the same bound.
 template <class T, bool kBackward, bool kAcross>
 __global__ void __launch_bounds__(kMaxThreads, 1)
@@ -261,8 +230,6 @@ __global__ void SolveKernel(const __grid_constant__ TileCall<T, kBackward> call)
 #pragma unroll
   for (Accumulator<T>& moment : total.of) moment = Accumulator<T>::Of(SumWarp(moment.Total()));
   if (Lane() == 0) call.split_factors[row] = Solve(call.batch, row, total);
-  __syncwarp();
-  if (call.split_factors[row].needs_care()) CarefulRow<T, kBackward>(call.batch, row);
 }
 
 }  // namespace l2norm::cuda

@@ -27,7 +27,7 @@ SANITIZER = [
     "--launch-timeout=0",  # Importing PyTorch can outlast its wait for the first CUDA call.
     "--report-api-errors=no",  # Libraries probe with calls that may fail. The tests check ours.
 ]
-KERNEL_TESTS = ["runtime_tests/cuda/test_kernels.py", "runtime_tests/cuda/test_ragged_rows.py"]
+KERNEL_TESTS = ["runtime_tests/cuda/test_kernels.py", "runtime_tests/cuda/test_staged.py"]
 OTHER_TESTS = [
     "runtime_tests/cuda/test_gpu.py",
     "runtime_tests/parity/test_parity.py",
@@ -37,7 +37,7 @@ OTHER_TESTS = [
 
 def parts(folder):
     """Name -> its commands, and the seconds that they may take. Ten minutes in all."""
-    chosen = "((every_row or ragged) and bfloat16) or alignment or split_rows"
+    chosen = "((every_row or staged) and bfloat16) or alignment or long_rows"
     sanitized = [*PYTEST, *KERNEL_TESTS, "-k", chosen]
     options = ["-DL2NORM_CPU=OFF", "-DL2NORM_CUDA=ON", "-DCMAKE_CUDA_FLAGS=-lineinfo"]
     return {

@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import pytest
@@ -17,6 +18,19 @@ from l2norm.native import cuda
 from runtime_tests import builds
 
 BUILD = builds.ROOT / "build" / "emulator"
+
+
+class Gpu(NamedTuple):
+    capability: int = 90
+    driver_age: int = 0
+    shared_kilobytes: int = 227
+    cluster_blocks: int = 8
+
+
+H100 = Gpu()
+T4 = Gpu(75, shared_kilobytes=64, cluster_blocks=1)
+# No real GPU is like it. It takes small tensors the way that others take very long rows.
+NO_STAGING = Gpu(shared_kilobytes=0, cluster_blocks=1)
 
 
 def unavailable():
@@ -58,6 +72,11 @@ def run(function, *arguments):
 
 
 @functools.cache
-def library():
-    """Only for functions given to `run`."""
+def _load():
     return cuda.load(BUILD / "libemulated.so")
+
+
+def library(gpu=H100):
+    """Only for functions given to `run`."""
+    _load().emulator_pretend(*gpu)
+    return _load()

@@ -16,12 +16,15 @@ from runtime_tests.cuda.shapes import WithEpsilon, table_cases
 from runtime_tests.native import hosts
 from runtime_tests.parity import values
 from runtime_tests.parity.backends.c_abi import problem_of
+from runtime_tests.parity.backends.cuda import Emulated
 from runtime_tests.parity.cases import EPSILON_FORMS, SCALES, Case
 from runtime_tests.parity.measure import DIRECTIONS, assert_promise_kept, kernel_promise
 
 every_type = pytest.mark.parametrize("type_name", spec.TYPES)
-# One for each layout, with rows in registers and with rows split over blocks.
-LAYOUTS = [(9, 48, 1), (2, 20, 24), (2, 21, 5), (2, 66_000, 1), (1, 2100, 8), (1, 4200, 3)]
+# In registers along and across rows, staged by a block and by a cluster, and split over blocks.
+SHORT = [(9, 48, 1), (2, 20, 24), (2, 21, 5)]
+LONG = [(1, 4200, 3), (2, 66_000, 1), (1, 2100, 8)]
+LAYOUTS = SHORT + LONG
 
 
 def assert_same_bits(first, second):
@@ -60,6 +63,8 @@ def test_every_row_of_the_launch_table(kernels, type_name, direction):
     cases = table_cases(type_name)
     if "gpu" in kernels.markers:
         cases = [dataclasses.replace(case, scale=scale) for case in cases for scale in SCALES]
+    else:
+        kernels = Emulated(gpu=emulation.NO_STAGING)
     for case, kind in zip(cases, itertools.cycle(list(values.KINDS)[1:])):
         assert_promise_kept(kernels, [case], direction, ["ordinary", kind])
 
@@ -114,7 +119,7 @@ def test_a_row_ignores_its_neighbours(kernels, shape):
 
 
 @every_type
-@pytest.mark.parametrize("shape", LAYOUTS[:3], ids=str)
+@pytest.mark.parametrize("shape", SHORT, ids=str)
 def test_every_element_and_scale_at_its_own_exponent(kernels, type_name, shape):
     """x / d may underflow and dy * scale overflow on the way to a result that does neither."""
     case = Case(type_name, shape, (1,), scale="each")
@@ -146,8 +151,8 @@ def test_unit_rows_fall_on_the_right_side_of_a_clamp_at_one(kernels):
 
 
 @pytest.mark.parametrize("type_name", ["float32", "float64"])
-@pytest.mark.parametrize("shape", LAYOUTS[3:], ids=str)
-def test_split_rows_that_need_care(kernels, type_name, shape):
+@pytest.mark.parametrize("shape", LONG, ids=str)
+def test_long_rows_that_need_care(kernels, type_name, shape):
     for direction in DIRECTIONS:
         case = Case(type_name, shape, (1,), scale="one")
         assert_promise_kept(kernels, [case], direction, ["huge", "not finite"])
@@ -155,10 +160,10 @@ def test_split_rows_that_need_care(kernels, type_name, shape):
 
 def _takes_the_careful_path(case, kind):
     library, (dy, x, scale) = emulation.library(), values.make(case, kind)
-    library.emulator_take_integer_shuffles()
+    library.emulator_take_careful_threads()
     for upstream in (None, dy):
         calls.call(library, calls.HostMemory(), case, upstream, x, scale)
-    return library.emulator_take_integer_shuffles() > 0
+    return library.emulator_take_careful_threads() > 0
 
 
 @every_type
@@ -172,7 +177,7 @@ def test_everyday_values_stay_on_the_fast_path(type_name):
 
 
 def test_more_rows_than_the_workspace_holds_at_once(kernels):
-    case = Case("float64", (180_000, 1, 3), (1,), "sum_epsilon", "one")
+    case = Case("float64", (270_000, 1, 2), (1,), "sum_epsilon", "one")
     assert_promise_kept(kernels, [case], "gradient", ["ordinary"])
 
 
@@ -252,8 +257,7 @@ def test_a_missing_workspace_is_an_error():
 
 
 def _check_device(capability, driver_age):
-    library = emulation.library()
-    library.emulator_pretend(capability, driver_age)
+    library = emulation.library(emulation.Gpu(capability, driver_age))
     native.check(library.l2norm_cuda_check_device())
 
 

@@ -10,9 +10,8 @@ set(plugin ${CMAKE_CURRENT_SOURCE_DIR}/../../../plugin)
 include_directories(${plugin} ${plugin}/core)
 include_directories(SYSTEM ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 
-file(GLOB core_sources ${plugin}/core/*.cc)
-add_library(emulated SHARED device.cc ${plugin}/cuda/launch.cu ${plugin}/cuda/plan.cc
-                            ${core_sources})
+file(GLOB host_sources ${plugin}/core/*.cc ${plugin}/cuda/*.cc)
+add_library(emulated SHARED device.cc runtime.cc ${plugin}/cuda/launch.cu ${host_sources})
 set_source_files_properties(${plugin}/cuda/launch.cu PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "-include;${CMAKE_CURRENT_SOURCE_DIR}/device.h")
 

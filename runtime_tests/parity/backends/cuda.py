@@ -18,8 +18,8 @@ def why_no_gpu():
     return None if torch.cuda.is_available() else "this PyTorch was built without CUDA"
 
 
-def _emulate(shift, reverse, *operands):
-    library = emulation.library()
+def _emulate(gpu, shift, reverse, *operands):
+    library = emulation.library(gpu)
     library.emulator_reverse(reverse)
     return calls.call(library, calls.HostMemory(shift), *operands)
 
@@ -51,12 +51,16 @@ class Emulated(Cuda):
     markers = ()
     case_count = 21
 
+    def __init__(self, shift=0, gpu=emulation.H100):
+        super().__init__(shift)
+        self.gpu = gpu
+
     def unavailable(self):
         return emulation.unavailable()
 
     def call(self, *operands):
         # Shifted calls also run their threads in reverse, which a race would show.
-        return emulation.run(_emulate, self.shift, self.shift != 0, *operands)
+        return emulation.run(_emulate, self.gpu, self.shift, self.shift != 0, *operands)
 
 
 class TorchCuda(pytorch.Eager):
