@@ -1,6 +1,6 @@
-"""Times unusual values and very short rows beside ordinary ones, in float32 on one thread.
+"""Times unusual values and very short rows beside ordinary ones, on one thread.
 
-python -m benchmarks.cpu_values
+python -m benchmarks.cpu_values [--float64]
 """
 
 import math
@@ -22,18 +22,23 @@ from l2norm.cli.output import print_line, print_table
 Factors = tuple[float, float]
 ORDINARY = 1.0, 1.0
 VALUES = {
-    "x of 1e-13": (1e-13, 1),
-    "x of 1e11": (1e11, 1),
-    "x of 1e-30": (1e-30, 1),
-    "x of 1e30": (1e30, 1),
+    "float32": {
+        "x of 1e-13": (1e-13, 1),
+        "x of 1e11": (1e11, 1),
+        "x of 1e-30": (1e-30, 1),
+        "x of 1e30": (1e30, 1),
+        "dy of 1e-28": (1, 1e-28),  # a converged cosine head
+        "subnormal dy": (1, 1e-40),
+    },
+    "float64": {"x of 1e-200": (1e-200, 1), "x of 1e200": (1e200, 1), "subnormal dy": (1, 1e-315)},
+}
+IN_EVERY_TYPE = {
     "x of NaN": (math.nan, 1),
     "zero x": (0, 1),
-    "dy of 1e-28": (1, 1e-28),  # a converged cosine head
-    "subnormal dy": (1, 1e-40),
     "dy of NaN": (1, math.nan),
     "zero dy": (1, 0),
 }
-# All hold about 4 MB. The short rows are compared with the first shape.
+# All hold about 4 MB in float32. The short rows are compared with the first shape.
 SHAPES = [(2048, 512), (32768, 32), (8, 128, 32, 32)]
 SHORT_ROWS = [(1 << 20, 1), (349_525, 3), (174_763, 3, 2), (8192, 64, 2)]
 
@@ -64,15 +69,16 @@ def _row(name: str, workload: Workload, factors: Factors, usual: Workload) -> li
     ]
 
 
-def main(instruction_set: instruction_sets.Option = None) -> None:
+def main(instruction_set: instruction_sets.Option = None, float64: bool = False) -> None:
     instruction_sets.choose(instruction_set)
+    type_name = "float64" if float64 else "float32"
     rows = []
     for gradient in (False, True):
-        workloads = [Workload(shape, (1,), gradient=gradient) for shape in SHAPES]
+        workloads = [Workload(shape, (1,), type_name, gradient) for shape in SHAPES]
         rows += [
             _row(name, workload, factors, workload)
             for workload in workloads
-            for name, factors in VALUES.items()
+            for name, factors in (VALUES[type_name] | IN_EVERY_TYPE).items()
             if gradient or factors[1] == 1
         ]
         rows += [

@@ -35,12 +35,12 @@ FAULTS = {
         "{kDy, kX}",
         "{kX, kDy}",
     ),
-    "no careful path": ("plugin/cpu/simd/factors.h", "careful.Add(doubtful, first);", ""),
-    "a careful row that is overwritten first": (
+    "no careful path": (
         "plugin/cpu/simd/kernel.cc",
-        "write(first, done, true);",
-        "write(first, done, Pass::kWidens);",
+        "if (factors.has_careful) ComputeCarefulFactors(block, sums, factors);",
+        "factors.has_careful = false;",
     ),
+    "a float64 gradient that stays levelled": ("plugin/cpu/simd/pass.h", "root * root", "root"),
     "a tile that runs past its batch": (
         "plugin/cpu/small_slabs.cc",
         "slab + 2 * kSide <= count",

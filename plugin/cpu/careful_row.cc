@@ -4,6 +4,9 @@
 #include <cmath>
 #include <limits>
 
+#include "core/formula.h"
+#include "cpu/compensated_sum.h"
+
 namespace l2norm::cpu {
 namespace {
 
@@ -65,48 +68,6 @@ double CarefulCosine(const CosinePlan& plan, const void* a_row, const void* b_ro
   return Cosine<ScalarMath<double>>(
       dot, level_a.formula.denominator(), level_b.formula.denominator(),
       std::ldexp(plan.min_product, level_a.exponent + level_b.exponent));
-}
-
-void CarefulRow(const Call& call, int64_t offset, ScaleTotals totals) {
-  const int64_t length = call.problem.length;
-  const int64_t stride = call.problem.inner;
-  const int64_t scale_stride = call.problem.scale_count > 1 ? 1 : 0;
-  const auto read = [](const void* tensor, int64_t index) {
-    return static_cast<const Unaligned<double>*>(tensor)[index].As<double>();
-  };
-  const auto write = [&](int64_t i, double value) {
-    static_cast<Unaligned<double>*>(call.out)[offset + i * stride].Set(value);
-  };
-  const auto x = [&](int64_t i) { return read(call.x, offset + i * stride); };
-  const auto scale = [&](int64_t i) {
-    return call.scale == nullptr ? 1.0 : read(call.scale, i * scale_stride);
-  };
-
-  const auto levelled = Level(x, length, EpsilonsOf(call.problem));
-  const int x_exponent = levelled.exponent;
-  const auto level_x = [&](int64_t i) { return x(i) * levelled.factor; };
-  const RowFormula<ScalarMath<double>>& formula = levelled.formula;
-  const double inverse = formula.Inverse();
-  if (call.dy == nullptr) {
-    for (int64_t i = 0; i < length; ++i) write(i, level_x(i) * inverse * scale(i));
-    return;
-  }
-
-  const auto dy = [&](int64_t i) { return read(call.dy, offset + i * stride); };
-  const int dy_exponent = LevellingExponent(dy, length, 0);
-  const int scale_exponent = LevellingExponent(scale, call.problem.scale_count, 0);
-  const auto upstream = [&, dy_factor = std::ldexp(1.0, dy_exponent),
-                         scale_factor = std::ldexp(1.0, scale_exponent)](int64_t i) {
-    return (dy(i) * dy_factor) * (scale(i) * scale_factor);
-  };
-  const double projection =
-      formula.Projection(Sum([&](int64_t i) { return upstream(i) * level_x(i); }, length));
-  for (int64_t i = 0; i < length; ++i) {
-    if (totals.sum != nullptr) totals.Add(i * scale_stride, dy(i) * (level_x(i) * inverse));
-    const double level_dx = (upstream(i) - level_x(i) * projection) * inverse;
-    // Last, because dx may lie over dy or x.
-    write(i, std::ldexp(level_dx, x_exponent - dy_exponent - scale_exponent));
-  }
 }
 
 }  // namespace l2norm::cpu

@@ -1,6 +1,7 @@
 """Shapes that reach every branch of the CPU kernels."""
 
 import itertools
+import math
 
 from runtime_tests.parity.cases import EPSILON_FORMS, SCALES, Case
 
@@ -25,6 +26,13 @@ def every_tail(type_name):
     ]
 
 
+def joined(type_name):
+    """Without a scale, several short rows, or all of a ragged slab, are written as one span."""
+    shapes = [(37, length) for length in (8, 9, 15, 17, 31, 100, 127, 129, 255, 256, 257)]
+    shapes += [(2, 19, inner) for inner in (2, 3, 7, 9, 15, 17, 33, 49, 1021, 1025)]
+    return [Case(type_name, shape, (1,), "min_norm") for shape in [*shapes, (1, 1100, 5)]]
+
+
 def small_slabs(type_name):
     """Shapes that are transposed in batches: whole tiles, ragged ones, and a short last batch."""
     slabs = [(1, 1), (2, 1), (3, 1), (7, 1), (1, 2), (3, 2), (4, 4), (3, 17), (67, 3), (256, 2)]
@@ -41,8 +49,9 @@ def threaded(type_name):
 def streamed(type_name):
     """Outputs that are stored past the cache: spans of whole cache lines, and ragged ones."""
     elements = (21 << 20) // Case(type_name, (1,)).dtype.itemsize
-    rests = [(64,), (1001,), (300_007,), (24, 4096), (9, 1031)]
+    rests = [(64,), (1001,), (300_007,), (24, 4096), (9, 1031), (17,), (530, 37)]
+    scales = [None, "each", None, "each", None, None, None]
     return [
-        Case(type_name, (-(-elements // (rest[0] * (*rest, 1)[1])), *rest), (1,), "min_norm", scale)
-        for rest, scale in zip(rests, itertools.cycle([None, "each"]))
+        Case(type_name, (-(-elements // math.prod(rest)), *rest), (1,), "min_norm", scale)
+        for rest, scale in zip(rests, scales, strict=True)
     ]

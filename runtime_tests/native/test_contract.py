@@ -37,12 +37,17 @@ def test_an_overflow_in_one_segment_is_not_taken_for_nan(type_name, direction, s
     assert_promise_kept(WIDEST, [Case(type_name, shape, (1,))], direction, ["huge"])
 
 
-def test_rows_of_one_value(instruction_set, type_name):
+def test_joined_spans(instruction_set, type_name, direction):
+    kinds = ["ordinary", "any magnitude"]
+    assert_promise_kept(CAbi(instruction_set), shapes.joined(type_name), direction, kinds)
+
+
+def test_rows_of_one_value(instruction_set, type_name, direction):
     backend = CAbi(instruction_set, hosts.thread_pool(2))
     cases = [Case(type_name, (67, 1, 3), (1,), form) for form in EPSILON_FORMS]
     cases.append(Case(type_name, (140_001, 1)))
     kinds = ["zero rows", "around the clamp", "any magnitude", "huge", "not finite"]
-    assert_promise_kept(backend, cases, "forward", kinds)
+    assert_promise_kept(backend, cases, direction, kinds)
 
 
 def test_tasks_tiles_and_segments(instruction_set, type_name, direction):
@@ -141,10 +146,12 @@ def test_gradient_at_a_zero_row_is_dy_over_epsilon():
 
 
 @pytest.mark.parametrize("min_norm", np.float32([1e-3, 0.1, 0.3, 0.7, 1.1, 5]).tolist())
-def test_a_norm_equal_to_min_norm_is_not_clamped(min_norm):
+@pytest.mark.parametrize("length", [1, 2])
+def test_a_norm_equal_to_min_norm_is_not_clamped(min_norm, length):
     """As in PyTorch. The float32 square of these rounds up for some and down for others."""
     dy = np.float32([[1, 0], [1, 0]])
     x = np.float32([[min_norm, 0], [np.nextafter(np.float32(min_norm), np.float32(0)), 0]])
+    dy, x = dy[:, :length].copy(), x[:, :length].copy()
     dx = poisoned_like(x)
     problem = native.describe("float32", x.shape, spec.Attributes(min_norm=min_norm))
     pointers = (tensor.ctypes.data for tensor in (dy, x))

@@ -18,17 +18,26 @@ class Columns {
   static constexpr bool kSharesVectors = true;
   static constexpr int64_t kMaxRows = 1024;
   static constexpr int64_t kSegmentLength = 512;
+  using Sums = BlockSums<kMaxRows, Pass::kMoments>;
+  using View = FactorsView<typename Pass::Work, kMaxRows>;
 
   explicit Columns(const Call& call)
       : pass_(call, kStreamedBytes),
         outer_(call.problem.outer),
         length_(call.problem.length),
         inner_(call.problem.inner),
-        width_(TileWidth(length_, inner_)),
-        tiles_(hwy::DivCeil(inner_, width_)) {}
+        width_(TileWidth()),
+        tiles_(hwy::DivCeil(inner_, width_)),
+        // What follows one of several tiles may be another thread's output.
+        padded_end_(tiles_ == 1 ? length_ - hwy::DivCeil(Io::kCount, inner_) : 0),
+        period_(!Pass::kScaled && tiles_ == 1 && !pass_.HasWholeLines(inner_)
+                    ? hwy::RoundUpTo(Pass::kLine, inner_)
+                    : 0) {}
 
   const Pass& pass() const { return pass_; }
-  bool streams() const { return pass_.StreamsSpans(width_, inner_); }
+  bool streams() const {
+    return pass_.StreamsSpans(period_ != 0 ? length_ * inner_ : width_, inner_);
+  }
   int64_t block_count() const { return outer_ * tiles_; }
   int64_t RowOffset(const Block& block, int64_t row) const { return block.offset + row; }
 
@@ -38,41 +47,50 @@ class Columns {
   }
 
   // Sums positions [begin, end) of each row.
-  HWY_INLINE void Measure(const Block& block, int64_t begin, int64_t end,
-                          BlockSums<kMaxRows, Pass::kMoments>& sums) const {
-    const Pass pass = pass_;
-    const int64_t inner = inner_;
-    const auto start = [&](int64_t first, int64_t terms) L2NORM_INLINE_LAMBDA {
-      std::array<Vector, kRun> scales;
-      for (int64_t i = 0; i < kRun; ++i)
-        scales[i] = i < terms ? pass.ScaleAt(first + i) : Pass::Zero();
-      return [&, scales, offset = block.offset + first * inner](auto& chain, int64_t row, int64_t i,
-                                                                auto extent) L2NORM_INLINE_LAMBDA {
-        pass.template PrefetchInputs<kL1>(offset + (i + kRun) * inner + row);
-        pass.Accumulate(chain, offset + i * inner + row, extent, scales[i]);
-      };
-    };
-    Summation<typename Pass::Type, Pass::kMoments, kRun>::Across(block.count, begin, end, sums,
-                                                                 start);
+  HWY_INLINE void Measure(const Block& block, int64_t begin, int64_t end, Sums& sums) const {
+    Sum(block, begin, end, sums,
+        [pass = pass_](auto& chain, int64_t at, auto extent, Vector scale, int64_t /*row*/)
+            L2NORM_INLINE_LAMBDA { pass.Accumulate(chain, at, extent, scale); });
   }
 
-  HWY_INLINE void MeasureCarefully(const Block block, const DoubtfulRows<kMaxRows>& /*careful*/,
-                                   BlockSums<kMaxRows, Pass::kMoments>& sums) const {
+  HWY_INLINE void MeasureCarefully(const Block block, const View /*factors*/, Sums& sums) const {
     const Pass pass = pass_;
     const int64_t inner = inner_;
-    WideSummation<Pass::kMoments>::Across(
+    WideSummation<Pass::kMoments, Work>::Across(
         block.count, length_, sums,
         [&](auto& chain, int64_t row, int64_t position, auto extent, auto widen)
             L2NORM_INLINE_LAMBDA {
-              pass.Accumulate(chain, block.offset + position * inner + row, extent,
-                              pass.ScaleAt(position), widen);
+              pass.AccumulateCarefully(chain, block.offset + position * inner + row, extent,
+                                       pass.ScaleAt(position), widen);
             });
   }
 
+  HWY_INLINE void MeasureLevelled(const Block block, const View factors, Sums& sums) const {
+    Sum(block, 0, length_, sums,
+        [&, pass = pass_](auto& chain, int64_t at, auto extent, Vector scale, int64_t row)
+            L2NORM_INLINE_LAMBDA {
+              pass.AccumulateLevelled(chain, at, extent, scale, CarefulFactorsAt(factors, row));
+            });
+  }
+
+  // For WriteJoined, continues a block's factors with copies of themselves.
+  HWY_INLINE void Repeat(typename Pass::Work* factors) const {
+    if (period_ == 0) return;
+    for (int64_t i = inner_, row = 0; i < period_ + Pass::kLine; ++i) {
+      factors[i] = factors[row];
+      if (++row == inner_) row = 0;
+    }
+  }
+
   template <Writing kWriting>
-  HWY_INLINE void Write(const Block& block, int64_t begin, int64_t end,
-                        const FactorsView<typename Pass::Work> factors, ScaleTotals totals) const {
+  HWY_INLINE void Write(const Block& block, int64_t begin, int64_t end, const View factors,
+                        ScaleTotals totals) const {
     constexpr bool kStreams = kWriting == kStreamed;
+    if constexpr (!Pass::kScaled && kWriting != kCareful) {
+      if (period_ != 0) {
+        return WriteJoined<kStreams>(block, begin, end, factors);
+      }
+    }
     const Pass pass = pass_;
     const int64_t inner = inner_;
     const int64_t count = block.count;
@@ -93,8 +111,7 @@ class Columns {
       pass.template WriteSpan<kStreams>(
           offset, count, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
             if constexpr (kPrefetches<decltype(extent)>) {
-              next_tile != 0 ? pass.template PrefetchInputs<kL2>(offset + row + next_tile)
-                             : pass.template PrefetchInputs<kL1>(offset + row + near);
+              if (next_tile != 0) pass.template PrefetchInputs<kL2>(offset + row + next_tile);
               // Fetched for writing, since another thread's prefetch may have taken the line.
               if constexpr (!kStreams) Prefetch<kL1, true>(pass.out, offset + row + near);
             }
@@ -142,26 +159,69 @@ class Columns {
   // Lower than for contiguous rows, because strided output is slow to fetch for writing.
   static constexpr int64_t kStreamedBytes = int64_t{8} << 20;
   static constexpr int64_t kTileBytes = int64_t{256} << 10;
+  static constexpr int64_t kWaitingBytes = (Pass::kBackward ? 2 : 8) * kTileBytes;
   static constexpr int64_t kNarrowestBytes = 1024;
   static constexpr int64_t kPrefetchedElements = 8192 / sizeof(Element);
 
+  template <class Accumulate>
+  HWY_INLINE void Sum(const Block block, int64_t begin, int64_t end, Sums& sums,
+                      const Accumulate& accumulate) const {
+    const Pass pass = pass_;
+    const int64_t inner = inner_;
+    const auto start = [&](int64_t first, int64_t terms) L2NORM_INLINE_LAMBDA {
+      std::array<Vector, kRun> scales;
+      for (int64_t i = 0; i < kRun; ++i)
+        scales[i] = i < terms ? pass.ScaleAt(first + i) : Pass::Zero();
+      return [&, scales, offset = block.offset + first * inner](auto& chain, int64_t row, int64_t i,
+                                                                auto extent) L2NORM_INLINE_LAMBDA {
+        accumulate(chain, offset + i * inner + row, extent, scales[i], row);
+      };
+    };
+    Summation<typename Pass::Type, Pass::kMoments, kRun>::Across(block.count, begin, end, sums,
+                                                                 start, padded_end_);
+  }
+
+  static HWY_INLINE auto CarefulFactorsAt(const View& factors, int64_t row) {
+    return [&factors, row](CarefulFactor which, int64_t lane)
+               L2NORM_INLINE_LAMBDA { return hn::Load(kWide, factors.Careful(which, row + lane)); };
+  }
+
+  // A tile of all the rows is contiguous, so it is written as one span, which has no ragged ends.
+  template <bool kStreams>
+  HWY_INLINE void WriteJoined(const Block block, int64_t begin, int64_t end,
+                              const View factors) const {
+    const Pass pass = pass_;
+    const int64_t period = period_;
+    const int64_t offset = block.offset + begin * inner_;
+    const int64_t next_tile = DistanceToNext(block);
+    int64_t period_end = period;
+    pass.template WriteSpan<kStreams>(
+        offset, (end - begin) * inner_, [&](int64_t i, auto extent) L2NORM_INLINE_LAMBDA {
+          if constexpr (kPrefetches<decltype(extent)>) {
+            if (next_tile != 0) pass.template PrefetchInputs<kL2>(offset + i + next_tile);
+            // Once a cache line is enough, since the factors run on for one past their period.
+            period_end = i < period_end ? period_end : period_end + period;
+          }
+          const int64_t row = i + period - period_end;
+          const Vector inverse = hn::LoadU(Io::kTag, factors.inverse + row);
+          const Vector projection =
+              Pass::kBackward ? hn::LoadU(Io::kTag, factors.projection + row) : inverse;
+          const auto result = pass.Apply(offset + i, extent, inverse, projection, Pass::Zero());
+          Io::Store(result.out, pass.out + offset + i, extent);
+        });
+  }
+
   // A careful row's neighbours keep the bits that they would have had without it.
   template <Writing kWriting, class Extent>
-  static HWY_INLINE auto Apply(const Pass& pass, int64_t at, Extent extent,
-                               const FactorsView<Work>& factors, int64_t row, Vector scale) {
+  static HWY_INLINE auto Apply(const Pass& pass, int64_t at, Extent extent, const View& factors,
+                               int64_t row, Vector scale) {
     const Vector inverse = Lanes<Work>::Load(factors.inverse + row, extent);
     const Vector projection =
         Pass::kBackward ? Lanes<Work>::Load(factors.projection + row, extent) : inverse;
     if constexpr (kWriting == kCareful) {
       const auto careful = inverse < Pass::Zero();
       if (!hn::AllFalse(Io::kTag, careful)) {
-        const auto load = [&](const double* wide) L2NORM_INLINE_LAMBDA {
-          return WidePair{hn::Load(kWide, wide + row), hn::Load(kWide, wide + row + kWideLanes)};
-        };
-        const WidePair inverses = load(factors.wide_inverse);
-        auto result =
-            pass.ApplyCarefully(at, extent, inverses,
-                                Pass::kBackward ? load(factors.wide_projection) : inverses, scale);
+        auto result = pass.ApplyCarefully(at, extent, scale, CarefulFactorsAt(factors, row));
         if (hn::AllTrue(Io::kTag, careful)) return result;
         const auto plain = pass.Apply(at, extent, inverse, projection, scale);
         result.out = hn::IfThenElse(careful, result.out, plain.out);
@@ -173,19 +233,21 @@ class Columns {
   }
 
   // Equal tiles of whole cache lines.
-  static int64_t TileWidth(int64_t length, int64_t inner) {
+  int64_t TileWidth() const {
     constexpr int64_t kSize = sizeof(Element);
-    const int64_t fitting = kTileBytes / Pass::kInputBytes / length;
-    // A tile that cannot stay in L2 is read twice anyway, and then long spans read best.
-    const int64_t widest = 2 * fitting < kNarrowestBytes / kSize
-                               ? kMaxRows
-                               : std::clamp(fitting, kNarrowestBytes / kSize, kMaxRows);
-    return hwy::RoundUpTo(hwy::DivCeil(inner, hwy::DivCeil(inner, widest)), kCacheLine / kSize);
+    const int64_t fitting = kTileBytes / Pass::kInputBytes / length_;
+    // A tile that cannot stay in L2 is read twice anyway, and then long spans read best. Ragged
+    // ends cost a streamed output more than that second read, and a single tile has none.
+    const bool is_wide = 2 * fitting < kNarrowestBytes / kSize || inner_ <= 2 * fitting ||
+                         (!Pass::kBackward && pass_.is_large && inner_ * kSize % kCacheLine != 0);
+    const int64_t widest =
+        is_wide ? kMaxRows : std::clamp(fitting, kNarrowestBytes / kSize, kMaxRows);
+    return hwy::RoundUpTo(hwy::DivCeil(inner_, hwy::DivCeil(inner_, widest)), kCacheLine / kSize);
   }
 
-  // 0 if the next tile is likely to be cached already, or would push this one out of L2.
+  // 0 if the next tile is likely to be cached already, or is too large to wait in the cache.
   int64_t DistanceToNext(const Block& block) const {
-    if (!pass_.is_large || length_ * block.count * Pass::kInputBytes > 2 * kTileBytes) return 0;
+    if (!pass_.is_large || length_ * block.count * Pass::kInputBytes > kWaitingBytes) return 0;
     const bool is_last_tile = (block.offset + block.count) % inner_ == 0;
     return block.count + (is_last_tile ? (length_ - 1) * inner_ : 0);
   }
@@ -196,6 +258,8 @@ class Columns {
   int64_t inner_;
   int64_t width_;
   int64_t tiles_;
+  int64_t padded_end_;
+  int64_t period_;  // of the factors in a joined span, or 0 if spans are not joined
 };
 
 }  // namespace l2norm::cpu::L2NORM_ISA

@@ -11,6 +11,19 @@
 namespace l2norm::cpu::L2NORM_ISA {
 namespace {
 
+// The rows of a block whose sums cannot be trusted, in rising order.
+template <int64_t kRows>
+struct DoubtfulRows {
+  uint16_t rows[kRows];
+  int64_t count = 0;
+
+  HWY_INLINE void Add(WideMask doubtful, int64_t first) {
+    for (uint64_t bits = hn::BitsFromMask(kWide, doubtful); bits != 0; bits &= bits - 1) {
+      rows[count++] = first + hwy::Num0BitsBelowLS1Bit_Nonzero64(bits);
+    }
+  }
+};
+
 // A block lies along the result's last axis. kAcross: its rows lie side by side, as in columns.h.
 // kQuery: B is broadcast along that axis, so one row of it serves the whole block.
 template <class T, bool kAcross, bool kQuery>
@@ -256,7 +269,10 @@ class CosineKernel {
     using Math = ScalarMath<double>;
     for (int64_t i = 0; i < careful.count; ++i) {
       const int64_t row = careful.rows[i];
-      if constexpr (!kAcross) WideSummation<3>::Along(row, plan_.length, sums, accumulate);
+      if constexpr (!kAcross) {
+        const auto lanes = WideSummation<3>::Along(row, plan_.length, accumulate);
+        for (int m = 0; m < 3; ++m) sums.of[m].sum[row] = hn::ReduceSum(kWide, lanes.of[m]);
+      }
       const auto norm = [&](Moment moment) {
         return RowFormula<Math>(sums.of[moment].sum[row], plan_.epsilons).denominator();
       };

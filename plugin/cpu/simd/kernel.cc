@@ -2,7 +2,6 @@
 // write. The order of every sum follows from the shape alone, so threads do not change a bit.
 #include <memory>
 
-#include "cpu/careful_row.h"
 #include "cpu/simd/columns.h"
 #include "cpu/simd/rows.h"
 #include "cpu/simd/single_values.h"
@@ -14,7 +13,7 @@ namespace {
 template <class Layout>
 class Kernel {
  public:
-  explicit Kernel(const Call& call)
+  HWY_NOINLINE explicit Kernel(const Call& call)
       : call_(call),
         layout_(call),
         range_(call.problem, Pass::kBackward),
@@ -42,8 +41,8 @@ class Kernel {
  private:
   using Pass = typename Layout::Pass;
   using Work = typename Pass::Work;
-  using Sums = BlockSums<Layout::kMaxRows, Pass::kMoments>;
-  using BlockFactors = Factors<Pass, Layout::kMaxRows>;
+  using Sums = typename Layout::Sums;
+  using BlockFactors = Factors<typename Pass::OfWork, Layout::kMaxRows>;
 
   HWY_NOINLINE void RunBlocks(int64_t first, int64_t end, ScaleTotals totals) const {
     Sums sums;
@@ -62,7 +61,6 @@ class Kernel {
       ComputeFactors(block, sums, factors);
       // Last segment first: it is the one most likely to be still in the cache.
       for (int64_t segment = segments_; segment-- > 0;) Write(block, segment, factors, totals);
-      RedoCarefully(block, factors, totals);
     }
     FinishStreaming();
   }
@@ -83,7 +81,6 @@ class Kernel {
         Write(block, segment, factors, {});
         FinishStreaming();
       });
-      RedoCarefully(block, factors, {});
     }
   }
 
@@ -92,55 +89,51 @@ class Kernel {
     layout_.Measure(block, begin, std::min(length_, begin + segment_length_), sums);
   }
 
-  HWY_INLINE Epsilons<Wide> WideEpsilons() const {
-    const l2norm_problem& problem = call_.problem;
-    return {hn::Set(kWide, problem.sum_epsilon), hn::Set(kWide, problem.min_norm),
-            hn::Set(kWide, problem.norm_epsilon)};
-  }
-
   HWY_NOINLINE void ComputeFactors(Block block, Sums& sums, BlockFactors& factors) const {
     Searched searched[2][2];  // for each tensor and test
-    factors.Compute(layout_.pass(), sums, block.count, WideEpsilons(), range_,
+    factors.Compute(layout_.pass(), sums, block.count, call_.problem, range_,
                     [&](auto* tensor, int64_t row, WideMask asked, auto test) {
                       constexpr bool kSeeksNan =
                           std::is_same_v<const decltype(test), decltype(kIsNan)>;
                       return layout_.RowsWith(tensor, block, row, asked, test,
                                               searched[tensor == call_.x][kSeeksNan]);
                     });
+    if (factors.has_careful) ComputeCarefulFactors(block, sums, factors);
+    if constexpr (Layout::kSharesVectors) {
+      layout_.Repeat(factors.inverse);
+      if constexpr (Pass::kBackward) layout_.Repeat(factors.projection);
+    }
+  }
+
+  HWY_NOINLINE void ComputeCarefulFactors(Block block, Sums& sums, BlockFactors& factors) const {
+    layout_.MeasureCarefully(block, factors.From(0), sums);
     if constexpr (Pass::kWidens) {
-      if (factors.careful.count > 0) ComputeWideFactors(block, sums, factors);
+      factors.ComputeWidened(sums, block.count, call_.problem);
+    } else {
+      factors.ComputeLevels(layout_.pass(), sums, block.count, call_.problem);
+      layout_.MeasureLevelled(block, factors.From(0), sums);
+      factors.ComputeLevelled(sums, block.count, call_.problem);
     }
   }
 
-  HWY_NOINLINE void ComputeWideFactors(Block block, Sums& sums, BlockFactors& factors) const {
-    layout_.MeasureCarefully(block, factors.careful, sums);
-    const int64_t lanes = Layout::kSharesVectors ? Pass::Io::kCount : 1;
-    factors.ComputeWide(sums, hwy::RoundUpTo(block.count, lanes), WideEpsilons());
-  }
-
-  // Leaves float64's careful rows alone: the output may lie over an input that CarefulRow has yet
-  // to read.
-  void Write(Block block, int64_t segment, const BlockFactors& factors, ScaleTotals totals) const {
+  HWY_NOINLINE void Write(Block block, int64_t segment, const BlockFactors& factors,
+                          ScaleTotals totals) const {
     const auto write = [&](int64_t first, int64_t end, bool is_careful) {
-      if (first == end) return;
       const Block rows{layout_.RowOffset(block, first), end - first};
-      if (!is_careful) {
-        streams_ ? WriteRows<kStreamed>(rows, segment, factors, first, totals)
-                 : WriteRows<kCached>(rows, segment, factors, first, totals);
-      } else if constexpr (Pass::kWidens) {
-        WriteRows<kCareful>(rows, segment, factors, first, totals);
+      if (is_careful) return WriteRows<kCareful>(rows, segment, factors, first, totals);
+      if constexpr (HWY_ARCH_X86) {
+        if (streams_) return WriteRows<kStreamed>(rows, segment, factors, first, totals);
       }
+      WriteRows<kCached>(rows, segment, factors, first, totals);
     };
-    const auto& [careful, count] = factors.careful;
-    if (Pass::kWidens && Layout::kSharesVectors) return write(0, block.count, count > 0);
-    int64_t done = 0;
-    for (int64_t i = 0; i < count;) {
-      const int64_t first = careful[i];
-      write(done, first, false);
-      for (done = first; i < count && careful[i] == done; ++i) ++done;
-      write(first, done, true);
+    if (Layout::kSharesVectors || !factors.has_careful) {
+      return write(0, block.count, factors.has_careful);
     }
-    write(done, block.count, false);
+    for (int64_t first = 0, end = 0; first < block.count; first = end) {
+      const bool is_careful = factors.inverse[first] < 0;
+      while (end < block.count && (factors.inverse[end] < 0) == is_careful) ++end;
+      write(first, end, is_careful);
+    }
   }
 
   template <Writing kWriting>
@@ -149,12 +142,6 @@ class Kernel {
     const int64_t begin = segment * segment_length_;
     const int64_t end = std::min(length_, begin + segment_length_);
     layout_.template Write<kWriting>(rows, begin, end, factors.From(first), totals);
-  }
-
-  void RedoCarefully(Block block, const BlockFactors& factors, ScaleTotals totals) const {
-    for (int64_t i = 0; !Pass::kWidens && i < factors.careful.count; ++i) {
-      CarefulRow(call_, layout_.RowOffset(block, factors.careful.rows[i]), totals);
-    }
   }
 
   // Other threads see streamed stores only after a fence.
@@ -174,8 +161,8 @@ class Kernel {
 template <class T, bool kBackward, bool kScaled>
 void RunPass(const Call& call) {
   using Chosen = Pass<T, kBackward, kScaled>;
-  if constexpr (!kBackward && !kScaled) {
-    if (HasSingleValues(call.problem)) return RunSingleValues<T>(call);
+  if constexpr (!kScaled) {
+    if (HasSingleValues(call.problem)) return RunSingleValues<T, kBackward>(call);
   }
   if (HasSmallSlabs(call.problem))
     return RunSmallSlabs(call, Kernel<Columns<Chosen>>::RunOnThisThread);

@@ -26,10 +26,22 @@ inline constexpr int64_t kWideLanes = hn::MaxLanes(kWide);
 struct Whole {};
 struct Streamed : Whole {};   // whole and aligned, and stored past the cache
 struct Following : Whole {};  // the second half of a cache line's worth
+struct StreamedFollowing : Following {};
+
+// A whole vector that ends where its span does, of which only the last `count` lanes are new.
+struct Overlapping {
+  int64_t count;
+};
+
+// Without masked loads, part of a vector takes a cascade of branches.
+inline constexpr bool kHasMasks = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3;
 
 // One prefetch serves a whole cache line.
 template <class Extent>
-inline constexpr bool kPrefetches = !std::is_same_v<Extent, Following>;
+inline constexpr bool kPrefetches = !std::is_base_of_v<Following, Extent>;
+template <class Extent>
+inline constexpr bool kIsStreamed =
+    std::is_same_v<Extent, Streamed> || std::is_same_v<Extent, StreamedFollowing>;
 
 enum Cache : uint8_t { kL2 = 2, kL1 = 3 };
 
@@ -72,11 +84,26 @@ struct Lanes {
     }
   }
 
+  static HWY_INLINE Vector Load(const void* from, Overlapping extent) {
+    return hn::IfThenZeroElse(hn::FirstN(kTag, kCount - extent.count), Load(from, Whole{}));
+  }
+
+  // Calls read(index, extent), or with an Overlapping vector where that is cheaper. The span must
+  // hold a whole vector.
+  template <class Extent, class Read>
+  static HWY_INLINE void ReadBackwards(int64_t index, Extent extent, const Read& read) {
+    if constexpr (std::is_integral_v<Extent> && !kHasMasks) {
+      read(index + extent - kCount, Overlapping{extent});
+    } else {
+      read(index, extent);
+    }
+  }
+
   template <class Extent>
   static HWY_INLINE void Store(Vector values, void* to, Extent extent) {
     if constexpr (std::is_integral_v<Extent>) {
       hn::StoreN(Narrow(values), kByteTag, static_cast<uint8_t*>(to), extent * sizeof(T));
-    } else if constexpr (std::is_same_v<Extent, Streamed> && kCount * sizeof(T) >= 16) {
+    } else if constexpr (kIsStreamed<Extent> && kCount * sizeof(T) >= 16) {
       // Highway streams 16 bytes at least, even from a shorter vector.
       hn::Stream(Narrow(values), kByteTag, static_cast<uint8_t*>(to));
     } else {

@@ -39,8 +39,9 @@ using BlockSums = Moments<BlockSum<kRows>, kMoments>;
 
 // Adds one segment's sums to those of the segments before it.
 template <class Work, int64_t kRows, int kMoments>
-void MergeSegment(int64_t segment, int64_t rows, const BlockSums<kRows, kMoments>& part,
-                  BlockSums<kRows, kMoments>& sums) {
+HWY_NOINLINE void MergeSegment(int64_t segment, int64_t rows,
+                               const BlockSums<kRows, kMoments>& part,
+                               BlockSums<kRows, kMoments>& sums) {
   for (int m = 0; m < kMoments; ++m) {
     if (segment == 0) sums.of[m].template Clear<Work>(rows);
     sums.of[m].template Add<Work>(part.of[m], rows);
@@ -56,13 +57,16 @@ class Summation {
   using Chain = Moments<typename Io::Vector, kMoments>;
   using Totals = Moments<Wide, kMoments>;
 
+  template <class Sums>
+  static HWY_INLINE void Store(const Totals& totals, Sums& sums, int64_t first) {
+    for (int m = 0; m < kMoments; ++m) hn::Store(totals.of[m], kWide, sums.of[m].sum + first);
+  }
+
   // Calls measure(first, rows) for each vector of a block's rows, and stores the totals.
   template <class Sums, class Measure>
   static HWY_INLINE void InBatches(int64_t count, Sums& sums, const Measure& measure) {
-    const auto batch = [&](int64_t first, int64_t rows) L2NORM_INLINE_LAMBDA {
-      const Totals totals = measure(first, rows);
-      for (int m = 0; m < kMoments; ++m) hn::Store(totals.of[m], kWide, sums.of[m].sum + first);
-    };
+    const auto batch = [&](int64_t first, int64_t rows)
+                           L2NORM_INLINE_LAMBDA { Store(measure(first, rows), sums, first); };
     int64_t first = 0;
     for (; first + kWideLanes <= count; first += kWideLanes) batch(first, kWideLanes);
     if (first < count) batch(first, count - first);
@@ -89,6 +93,56 @@ class Summation {
       }
     }
     return totals;
+  }
+
+  // Short contiguous rows in float32, four at a time and in parts of four vectors. A part rounds
+  // three times, and FourSums twice. Here accumulate(chain, start, position, extent) is given the
+  // row's start in place of its number.
+  template <class Sums, class Accumulate>
+  static HWY_INLINE void InFours(int64_t rows, int64_t length, Sums& sums,
+                                 const Accumulate& accumulate) {
+    const int64_t last_part = (length - 1) & -(4 * Io::kCount);
+    const int64_t last_vector = (length - 1) & -Io::kCount;
+    const auto with_last_vectors = [&](const auto& visit) L2NORM_INLINE_LAMBDA {
+      const int64_t vectors = (last_vector - last_part) / Io::kCount + 1;
+      if (vectors == 1) return visit(std::integral_constant<int, 1>());
+      if (vectors == 2) return visit(std::integral_constant<int, 2>());
+      if (vectors == 3) return visit(std::integral_constant<int, 3>());
+      visit(std::integral_constant<int, 4>());
+    };
+    const auto measure = [&](const auto& with_vectors) L2NORM_INLINE_LAMBDA {
+      for (int64_t row = 0; row < rows;) {
+        // The last few rows go one by one, each as four of itself.
+        const bool is_four = row + 4 <= rows;
+        const int64_t start = row * length;
+        const int64_t pitch = is_four ? length : 0;
+        FourSums totals[kMoments];
+        const auto add = [&](int64_t begin, auto vectors, auto extent) L2NORM_INLINE_LAMBDA {
+          const auto part = [&](int64_t i) L2NORM_INLINE_LAMBDA {
+            return Part<decltype(vectors)::value>(start + i * pitch, begin, extent, accumulate);
+          };
+          const Chain parts[] = {part(0), part(1), part(2), part(3)};
+          for (int m = 0; m < kMoments; ++m) {
+            totals[m].Add(parts[0].of[m], parts[1].of[m], parts[2].of[m], parts[3].of[m]);
+          }
+        };
+        with_vectors([&](auto vectors)
+                         L2NORM_INLINE_LAMBDA { add(last_part, vectors, length - last_vector); });
+        for (int64_t begin = 0; begin < last_part; begin += 4 * Io::kCount) {
+          add(begin, std::integral_constant<int, 4>(), typename Io::Second{});
+        }
+        for (int m = 0; m < kMoments; ++m) totals[m].Store(sums.of[m].sum + row);
+        row += is_four ? 4 : 1;
+      }
+    };
+    // A loop for each count saves a tenth of the time, which is worth the code only here.
+    if constexpr (std::is_same_v<T, float> && Io::kCount >= 8 && kMoments == 1) {
+      with_last_vectors([&](auto vectors) L2NORM_INLINE_LAMBDA {
+        measure([&](const auto& visit) L2NORM_INLINE_LAMBDA { visit(vectors); });
+      });
+    } else {
+      measure(with_last_vectors);
+    }
   }
 
   // Positions [begin, end) of longer contiguous rows, one row after another.
@@ -118,20 +172,31 @@ class Summation {
   }
 
   // Positions [begin, end) of rows that lie side by side, one in each lane. For each run,
-  // start(first, terms) returns its accumulate, whose positions count from `first`.
+  // start(first, terms) returns its accumulate, whose positions count from `first`. Before position
+  // `padded_end`, a whole vector may be read at the last row. Its spare lanes' sums mean nothing.
   template <class Sums, class Start>
   static HWY_INLINE void Across(int64_t rows, int64_t begin, int64_t end, Sums& sums,
-                                const Start& start) {
+                                const Start& start, int64_t padded_end = 0) {
     for (int m = 0; m < kMoments; ++m) sums.of[m].template Clear<typename Io::Work>(rows);
     const auto add_run = [&](int64_t terms) L2NORM_INLINE_LAMBDA {
       const auto accumulate = start(begin, terms);
-      Io::ForEach(0, rows, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
+      const int64_t lanes = begin + terms <= padded_end ? hwy::RoundUpTo(rows, Io::kCount) : rows;
+      Io::ForEach(0, lanes, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
         Chain even = Empty();
         Chain odd = even;
-        HWY_UNROLL(8)
-        for (int64_t i = 0; i < kTerms; ++i) {
-          if (i >= terms) break;
-          accumulate(i % 2 == 0 ? even : odd, row, i, extent);
+        if constexpr (std::is_integral_v<decltype(extent)> && !kHasMasks) {
+          // Not unrolled, because each load is long.
+          HWY_UNROLL(1)
+          for (int64_t i = 0; i < terms; ++i) {
+            accumulate(even, row, i, extent);
+            std::swap(even, odd);
+          }
+        } else {
+          HWY_UNROLL(8)
+          for (int64_t i = 0; i < kTerms; ++i) {
+            if (i >= terms) break;
+            accumulate(i % 2 == 0 ? even : odd, row, i, extent);
+          }
         }
         for (int m = 0; m < kMoments; ++m) {
           AddLanewise(even.of[m] + odd.of[m], sums.of[m].sum + row, sums.of[m].excess + row);
@@ -149,6 +214,19 @@ class Summation {
     Chain chain;
     for (auto& sum : chain.of) sum = hn::Zero(Io::kTag);
     return chain;
+  }
+
+  template <int kVectors, class Extent, class Accumulate>
+  static HWY_INLINE Chain Part(int64_t start, int64_t begin, Extent last,
+                               const Accumulate& accumulate) {
+    Chain first = Empty();
+    Chain second = first;
+    if constexpr (kVectors > 1) accumulate(first, start, begin, Whole{});
+    if constexpr (kVectors > 2) accumulate(first, start, begin + Io::kCount, typename Io::Second{});
+    if constexpr (kVectors > 3) accumulate(second, start, begin + 2 * Io::kCount, Whole{});
+    accumulate(kVectors > 3 ? second : first, start, begin + (kVectors - 1) * Io::kCount, last);
+    for (int m = 0; kVectors > 3 && m < kMoments; ++m) first.of[m] += second.of[m];
+    return first;
   }
 
   template <class Accumulate>
@@ -181,7 +259,11 @@ template <class T, class Test>
 bool HasAny(const Unaligned<T>* row, int64_t length, int64_t step, const Test& test) {
   using Io = Lanes<T>;
   const int64_t width = step == 1 ? Io::kCount : 1;
-  for (int64_t i = 0; i < length; i += width) {
+  int64_t i = 0;
+  for (; step == 1 && i + Io::kCount <= length; i += Io::kCount) {
+    if (!hn::AllFalse(Io::kTag, test(Io::Load(row + i, Whole{})))) return true;
+  }
+  for (; i < length; i += width) {
     const auto part = Io::Load(row + i * step, std::min(width, length - i));
     if (!hn::AllFalse(Io::kTag, test(part))) return true;
   }

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "cpu/call.h"
+#include "cpu/simd/levels.h"
 #include "cpu/simd/widened.h"
 
 namespace l2norm::cpu::L2NORM_ISA {
@@ -19,34 +20,23 @@ struct Block {
   int64_t count;
 };
 
-struct WidePair {
-  Wide lower;
-  Wide upper;
-};
-
-// What the fast path has in place of Widen.
-struct Unchanged {
-  template <class Values>
-  HWY_INLINE Values operator()(Values values) const {
-    return values;
-  }
-
-  template <class T, class Extent>
-  HWY_INLINE auto Load(const Unaligned<T>* from, Extent extent) const {
-    return Lanes<T>::Load(from, extent);
-  }
-};
-
-// How a span is stored. Careful rows are computed in float64 (widened.h), and go to the cache.
+// How a span is stored. Careful rows (widened.h, levels.h) go to the cache.
 enum Writing : uint8_t { kCached, kStreamed, kCareful };
 
+// What a careful row has in place of the two plain factors. Only float64 has levels.
+enum CarefulFactor : uint8_t { kInverse, kProjection, kXLevel, kDyLevel, kUndoingRoot };
+
 // Where the factors of a block's rows are. A careful row has a negative `inverse`.
-template <class Work>
+template <class Work, int64_t kRows>
 struct FactorsView {
   const Work* inverse;
   const Work* projection;
-  const double* wide_inverse;
-  const double* wide_projection;
+  const double (*careful)[kRows];
+  int64_t first;
+
+  HWY_INLINE const double* Careful(CarefulFactor factor, int64_t row) const {
+    return careful[factor] + first + row;
+  }
 };
 
 template <class T, bool kIsBackward, bool kIsScaled>
@@ -56,10 +46,14 @@ struct Pass {
   using Io = Lanes<T>;
   using Work = typename Io::Work;
   using Vector = typename Io::Vector;
+  using OfWork = Pass<Work, kIsBackward, kIsScaled>;
   static constexpr bool kBackward = kIsBackward;
   static constexpr bool kScaled = kIsScaled;
   static constexpr bool kWidens = sizeof(Work) == 4;
   static constexpr int kMoments = kBackward ? 2 : 1;
+  static constexpr int kCarefulFactors =
+      kWidens ? kMoments : 1 + (kBackward ? kUndoingRoot : kXLevel);
+  static constexpr int64_t kLine = kCacheLine / sizeof(T);
   static constexpr int64_t kInputBytes = sizeof(T) * (kBackward ? 2 : 1);
 
   const Element* dy;
@@ -67,11 +61,12 @@ struct Pass {
   const Element* scale;
   Element* out;
   int64_t scale_stride;
+  double scale_level = 1;
   bool is_large;
   bool may_stream;
 
   // An output of `streamed_bytes` or more is stored past the cache, which saves reading it first.
-  Pass(const Call& call, int64_t streamed_bytes)
+  HWY_NOINLINE Pass(const Call& call, int64_t streamed_bytes)
       : dy(static_cast<const Element*>(call.dy)),
         x(static_cast<const Element*>(call.x)),
         scale(static_cast<const Element*>(call.scale)),
@@ -81,7 +76,11 @@ struct Pass {
         // Streaming regroups lanes by address, which would change how dS is summed. It needs
         // aligned elements, and saves nothing on an output that was just read as an input.
         may_stream(HWY_ARCH_X86 && is_large && call.dscale == nullptr && out != x && out != dy &&
-                   reinterpret_cast<uintptr_t>(out) % sizeof(T) == 0) {}
+                   reinterpret_cast<uintptr_t>(out) % sizeof(T) == 0) {
+    if constexpr (!kWidens && kBackward && kScaled) {
+      scale_level = LevelOf(scale, call.problem.scale_count);
+    }
+  }
 
   static HWY_INLINE Vector Zero() { return hn::Zero(Io::kTag); }
 
@@ -99,6 +98,29 @@ struct Pass {
     moments.of[kSquares] = hn::MulAdd(values, values, moments.of[kSquares]);
     if constexpr (kBackward) {
       const Sum upstream = Scaled(convert.Load(dy + at, extent), convert(scales));
+      moments.of[kDot] = hn::MulAdd(upstream, values, moments.of[kDot]);
+    }
+  }
+
+  // The careful path's first sums. In float64 they are of magnitudes, and choose the levels.
+  template <class Extent, class Convert>
+  HWY_INLINE void AccumulateCarefully(Moments<Wide, kMoments>& moments, int64_t at, Extent extent,
+                                      Vector scales, Convert convert) const {
+    if constexpr (kWidens) {
+      Accumulate(moments, at, extent, scales, convert);
+    } else {
+      moments.of[kSquares] += hn::Abs(Io::Load(x + at, extent));
+      if constexpr (kBackward) moments.of[kDot] += hn::Abs(Io::Load(dy + at, extent));
+    }
+  }
+
+  template <class Extent, class Factor>
+  HWY_INLINE void AccumulateLevelled(Moments<Wide, kMoments>& moments, int64_t at, Extent extent,
+                                     Vector scales, const Factor& factor) const {
+    const Wide values = Io::Load(x + at, extent) * factor(kXLevel, 0);
+    moments.of[kSquares] = hn::MulAdd(values, values, moments.of[kSquares]);
+    if constexpr (kBackward) {
+      const Wide upstream = Levelled(Io::Load(dy + at, extent), scales, factor);
       moments.of[kDot] = hn::MulAdd(upstream, values, moments.of[kDot]);
     }
   }
@@ -123,29 +145,51 @@ struct Pass {
     }
   }
 
-  // The factors are those of the vector's lower and upper half.
-  template <class Extent>
-  HWY_INLINE Result<Vector> ApplyCarefully(int64_t at, Extent extent, const WidePair& inverse,
-                                           const WidePair& projection, Vector scales) const {
-    const Result<Wide> lower =
-        Apply(at, extent, inverse.lower, projection.lower, scales, kLowerHalf);
-    const Result<Wide> upper =
-        Apply(at, extent, inverse.upper, projection.upper, scales, kUpperHalf);
-    return {Narrowed(lower.out, upper.out), Narrowed(lower.terms, upper.terms)};
+  // factor(which, lane) gives a CarefulFactor of the vector's rows, from that lane on.
+  template <class Extent, class Factor>
+  HWY_INLINE Result<Vector> ApplyCarefully(int64_t at, Extent extent, Vector scales,
+                                           const Factor& factor) const {
+    if constexpr (kWidens) {
+      const auto half = [&](int64_t lane, auto widen) L2NORM_INLINE_LAMBDA {
+        return Apply(at, extent, factor(kInverse, lane),
+                     factor(kBackward ? kProjection : kInverse, lane), scales, widen);
+      };
+      const Result<Wide> lower = half(0, kLowerHalf);
+      const Result<Wide> upper = half(kWideLanes, kUpperHalf);
+      return {Narrowed(lower.out, upper.out), Narrowed(lower.terms, upper.terms)};
+    } else {
+      const Wide values = Io::Load(x + at, extent) * factor(kXLevel, 0);
+      const Wide y = values * factor(kInverse, 0);
+      if constexpr (kBackward) {
+        const Wide upstream = Io::Load(dy + at, extent);
+        const Wide across =
+            hn::NegMulAdd(values, factor(kProjection, 0), Levelled(upstream, scales, factor));
+        const Wide root = factor(kUndoingRoot, 0);
+        return {across * factor(kInverse, 0) * root * root, upstream * y};
+      } else {
+        return {Scaled(y, scales), y};
+      }
+    }
   }
 
   // Calls write(index, extent) for each vector of the `count` elements at `offset`.
   template <bool kStreams, class WriteVector>
   HWY_INLINE void WriteSpan(int64_t offset, int64_t count, const WriteVector& write) const {
-    int64_t end = 0;
     if constexpr (kStreams) {
-      constexpr int64_t kLine = kCacheLine / sizeof(T);
       const int64_t head = -(reinterpret_cast<uintptr_t>(out + offset) / sizeof(T)) % kLine;
-      Io::ForEach(0, std::min(head, count), write);
-      end = count < head ? count : count - ((count - head) & (kLine - 1));
-      for (int64_t index = head; index < end; index += Io::kCount) write(index, Streamed{});
+      // Two turns, so that the ragged start and end share their code.
+      HWY_UNROLL(1)
+      for (int64_t at = 0, ragged_end = std::min(head, count); at < count; ragged_end = count) {
+        Io::ForEach(at, ragged_end, write);
+        for (at = ragged_end; at + kLine <= count; at += kLine) {
+          write(at, Streamed{});
+          for (int64_t i = Io::kCount; i < kLine; i += Io::kCount)
+            write(at + i, StreamedFollowing{});
+        }
+      }
+    } else {
+      Io::ByLines(0, count, write);
     }
-    Io::ByLines(end, count, write);
   }
 
   // Whether output spans that start at multiples of `pitch` start on cache lines.
@@ -164,6 +208,11 @@ struct Pass {
   }
 
  private:
+  template <class Factor>
+  HWY_INLINE Wide Levelled(Wide upstream, Wide scales, const Factor& factor) const {
+    return Scaled(upstream * factor(kDyLevel, 0), scales * hn::Set(kWide, scale_level));
+  }
+
   template <class Values>
   static HWY_INLINE Values Scaled(Values values, Values scales) {
     return kScaled ? hn::Mul(values, scales) : values;

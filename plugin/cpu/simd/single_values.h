@@ -1,4 +1,4 @@
-// Rows of one value. Their norm is their magnitude, so y needs neither a sum nor a square root.
+// Rows of one value. Their norm is their magnitude, so they need neither a sum nor a square root.
 #ifndef L2NORM_CPU_SIMD_SINGLE_VALUES_H_
 #define L2NORM_CPU_SIMD_SINGLE_VALUES_H_
 
@@ -7,33 +7,52 @@
 
 namespace l2norm::cpu::L2NORM_ISA {
 
-// For a forward call without a scale. Float32 must hold the epsilons, and d must not overflow.
+inline constexpr float kLeastEpsilon = 0x1p-100F;
+
+// For a call without a scale. Float32 must hold the epsilons, and d must not overflow.
 inline bool HasSingleValues(const l2norm_problem& problem) {
   const auto fits = [](double epsilon) {
-    return epsilon == 0 || (epsilon >= 0x1p-100 && epsilon <= 0x1p100);
+    return epsilon == 0 || (epsilon >= kLeastEpsilon && epsilon <= 0x1p100);
   };
   return problem.length == 1 && problem.sum_epsilon == 0 && fits(problem.min_norm) &&
          fits(problem.norm_epsilon);
 }
 
-template <class T>
+template <class T, bool kBackward>
 void RunSingleValues(const Call& call) {
   using Io = Lanes<T>;
   using Work = typename Io::Work;
   const int64_t count = ElementCount(call.problem);
   const auto run = [&](int64_t first, int64_t end, ScaleTotals /*totals*/) {
     const auto* x = static_cast<const Unaligned<T>*>(call.x);
-    auto* y = static_cast<Unaligned<T>*>(call.out);
+    [[maybe_unused]] const auto* dy = static_cast<const Unaligned<T>*>(call.dy);
+    auto* out = static_cast<Unaligned<T>*>(call.out);
+    const auto zero = hn::Zero(Io::kTag);
     const auto min_norm = hn::Set(Io::kTag, static_cast<Work>(call.problem.min_norm));
     const auto norm_epsilon = hn::Set(Io::kTag, static_cast<Work>(call.problem.norm_epsilon));
-    Io::ForEach(first * kCacheLine, std::min(count, end * kCacheLine),
-                [&](int64_t at, auto extent) L2NORM_INLINE_LAMBDA {
-                  const auto values = Io::Load(x + at, extent);
-                  const auto norm = hn::Abs(values);
-                  const auto d = hn::IfThenElse(norm < min_norm, min_norm, norm) + norm_epsilon;
-                  Io::Store(hn::IfThenElse(d == hn::Zero(Io::kTag), values, values / d), y + at,
-                            extent);
-                });
+    // A norm that equals the rounded min_norm may lie below the exact one.
+    [[maybe_unused]] const auto clamps_equal =
+        hn::SetMask(Io::kTag, hn::GetLane(min_norm) < call.problem.min_norm);
+    Io::ForEach(
+        first * kCacheLine, std::min(count, end * kCacheLine),
+        [&](int64_t at, auto extent) L2NORM_INLINE_LAMBDA {
+          const auto values = Io::Load(x + at, extent);
+          const auto norm = hn::Abs(values);
+          const auto d = hn::IfThenElse(norm < min_norm, min_norm, norm) + norm_epsilon;
+          if constexpr (kBackward) {
+            // The slope of y is 1 / d under the clamp, and norm_epsilon / d^2 above it.
+            // Without an epsilon 1 / d could overflow, so the least d stands in.
+            const auto one = hn::Set(Io::kTag, 1);
+            const auto inverse = one / hn::Max(d, hn::Set(Io::kTag, kLeastEpsilon));
+            const auto clamped = hn::Or(norm < min_norm, hn::And(norm == min_norm, clamps_equal));
+            const auto slope = hn::IfThenElse(clamped, one, norm_epsilon * inverse) * inverse;
+            // values * zero is NaN where x is not finite.
+            Io::Store(hn::MulAdd(Io::Load(dy + at, extent), slope, values * zero), out + at,
+                      extent);
+          } else {
+            Io::Store(hn::IfThenElse(d == zero, values, values / d), out + at, extent);
+          }
+        });
   };
   RunSummingScale(call, hwy::DivCeil(count, kCacheLine), run);
 }

@@ -124,10 +124,55 @@ HWY_INLINE Wide SumEachChain(const ChainOf& chain_of) {
   }
 }
 
+// The sums of four contiguous rows, which are taken together. The lanes of each 16 bytes are added
+// in float32, which rounds twice, and the rest in float64.
+class FourSums {
+ public:
+  using Vector = Lanes<float>::Vector;
+
+  HWY_INLINE void Add(Vector a, Vector b, Vector c, Vector d) {
+    const Vector both = Fold<double>(Fold<float>(a, b), Fold<float>(c, d));
+    const Wide lower = hn::PromoteLowerTo(kWide, both);
+    const Wide upper = hn::PromoteUpperTo(kWide, both);
+    if constexpr (kWideLanes == 2) {
+      lower_ += lower;
+      upper_ += upper;
+    } else {
+      lower_ += lower + upper;
+    }
+  }
+
+  template <int64_t kLanes = kWideLanes>
+  HWY_INLINE void Store(double* to) const {
+    if constexpr (kLanes == 8) {
+      const hn::CappedTag<double, kLanes / 2> half;
+      hn::StoreU(hn::LowerHalf(half, lower_) + hn::UpperHalf(half, lower_), half, to);
+    } else {
+      hn::StoreU(lower_, kWide, to);
+      if constexpr (kLanes == 2) hn::StoreU(upper_, kWide, to + 2);
+    }
+  }
+
+ private:
+  // In each 16 bytes, adds a's halves and b's, and interleaves the results in units of a Unit.
+  template <class Unit>
+  static HWY_INLINE Vector Fold(Vector a, Vector b) {
+    const hn::ScalableTag<Unit> units;
+    const auto first = hn::BitCast(units, a);
+    const auto second = hn::BitCast(units, b);
+    return hn::BitCast(Lanes<float>::kTag, hn::InterleaveLower(units, first, second)) +
+           hn::BitCast(Lanes<float>::kTag, hn::InterleaveUpper(units, first, second));
+  }
+
+  // Adding to minus zero changes nothing, so the compiler leaves out the first addition.
+  Wide lower_ = hn::Set(kWide, -0.0);
+  Wide upper_ = lower_;
+};
+
 // One sum for each row of a block.
 template <int64_t kRows>
 struct BlockSum {
-  alignas(kCacheLine) double sum[kRows];
+  alignas(kCacheLine) double sum[kRows + 4];  // FourSums may start at any row
   alignas(kCacheLine) double excess[kRows];
 
   template <class Work>

@@ -20,7 +20,7 @@ struct Widen {
 
   template <class T, class Extent>
   HWY_INLINE Wide Load(const Unaligned<T>* from, Extent extent) const {
-    if constexpr (std::is_same_v<T, float> && !std::is_integral_v<Extent>) {
+    if constexpr (std::is_same_v<T, float> && std::is_base_of_v<Whole, Extent>) {
       // Converting straight from memory saves a shuffle.
       const hn::Repartition<uint8_t, HalfTag> bytes;
       const auto* half = reinterpret_cast<const uint8_t*>(from + (kUpper ? kWideLanes : 0));
@@ -38,27 +38,45 @@ HWY_INLINE Floats::Vector Narrowed(Wide lower, Wide upper) {
   return hn::Combine(Floats::kTag, hn::DemoteTo(half, upper), hn::DemoteTo(half, lower));
 }
 
-template <int kMoments>
+// What float64 and the fast path have in place of Widen.
+struct Unchanged {
+  template <class Values>
+  HWY_INLINE Values operator()(Values values) const {
+    return values;
+  }
+
+  template <class T, class Extent>
+  HWY_INLINE auto Load(const Unaligned<T>* from, Extent extent) const {
+    return Lanes<T>::Load(from, extent);
+  }
+};
+
+// Plain sums in float64, of vectors of Work.
+template <int kMoments, class Work = float>
 class WideSummation {
  public:
-  // One contiguous row.
-  template <class Sums, class Accumulate>
-  static HWY_INLINE void Along(int64_t row, int64_t length, Sums& sums,
-                               const Accumulate& accumulate) {
+  using Io = Lanes<Work>;
+
+  // One contiguous row's sums, still spread over the lanes.
+  template <class Accumulate>
+  static HWY_INLINE Moments<Wide, kMoments> Along(int64_t row, int64_t length,
+                                                  const Accumulate& accumulate) {
     Halves even;
     Halves odd;
     int64_t begin = 0;
-    for (; begin + 2 * Floats::kCount <= length; begin += 2 * Floats::kCount) {
+    for (; begin + 2 * Io::kCount <= length; begin += 2 * Io::kCount) {
       even.Add(accumulate, row, begin, Whole{});
-      odd.Add(accumulate, row, begin + Floats::kCount, Whole{});
+      odd.Add(accumulate, row, begin + Io::kCount, Whole{});
     }
-    Floats::ForEach(begin, length, [&](int64_t position, auto extent) L2NORM_INLINE_LAMBDA {
+    Io::ForEach(begin, length, [&](int64_t position, auto extent) L2NORM_INLINE_LAMBDA {
       even.Add(accumulate, row, position, extent);
     });
+    Moments<Wide, kMoments> lanes;
     for (int m = 0; m < kMoments; ++m) {
-      sums.of[m].sum[row] = hn::ReduceSum(
-          kWide, (even.lower.of[m] + even.upper.of[m]) + (odd.lower.of[m] + odd.upper.of[m]));
+      lanes.of[m] = even.lower.of[m] + odd.lower.of[m];
+      if constexpr (kHasHalves) lanes.of[m] += even.upper.of[m] + odd.upper.of[m];
     }
+    return lanes;
   }
 
   // Rows that lie side by side, one in each lane.
@@ -69,20 +87,23 @@ class WideSummation {
     for (int m = 0; m < kMoments; ++m) sums.of[m].template Clear<float>(rows);
     for (int64_t begin = 0; begin < length; begin += kPositions) {
       const int64_t end = std::min(length, begin + kPositions);
-      Floats::ForEach(0, rows, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
+      Io::ForEach(0, rows, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
         Halves run;
         for (int64_t i = begin; i < end; ++i) run.Add(accumulate, row, i, extent);
         for (int m = 0; m < kMoments; ++m) {
           double* lower = sums.of[m].sum + row;
           double* upper = lower + kWideLanes;
           hn::Store(hn::Load(kWide, lower) + run.lower.of[m], kWide, lower);
-          hn::Store(hn::Load(kWide, upper) + run.upper.of[m], kWide, upper);
+          if constexpr (kHasHalves)
+            hn::Store(hn::Load(kWide, upper) + run.upper.of[m], kWide, upper);
         }
       });
     }
   }
 
  private:
+  static constexpr bool kHasHalves = sizeof(Work) == 4;
+
   struct Halves {
     Moments<Wide, kMoments> lower;
     Moments<Wide, kMoments> upper;
@@ -94,8 +115,12 @@ class WideSummation {
     template <class Accumulate, class Extent>
     HWY_INLINE void Add(const Accumulate& accumulate, int64_t row, int64_t position,
                         Extent extent) {
-      accumulate(lower, row, position, extent, kLowerHalf);
-      accumulate(upper, row, position, extent, kUpperHalf);
+      if constexpr (kHasHalves) {
+        accumulate(lower, row, position, extent, kLowerHalf);
+        accumulate(upper, row, position, extent, kUpperHalf);
+      } else {
+        accumulate(lower, row, position, extent, Unchanged{});
+      }
     }
   };
 };
