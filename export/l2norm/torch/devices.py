@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from l2norm.native import Problem, check, cpu, cuda
+from l2norm.torch import internals
 
 _TORCH_LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
 _HUGE_PAGE = 2 << 20
@@ -67,34 +68,35 @@ def has_fast_float64(x: Tensor) -> bool:
 def _launch_on_gpu(
     function: "ctypes._NamedFuncPointer",
     problem: Problem,
+    addresses: tuple[int | None, ...],
     workspace_bytes: int,
-    *tensors: Tensor | None,
+    gpu: int,
 ) -> None:
     workspace = None
     if workspace_bytes:
         workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device="cuda")
-    stream = torch.cuda.current_stream().cuda_stream
-    check(function(problem, *map(_address, tensors), _address(workspace), stream))
+    check(function(problem, *addresses, _address(workspace), internals.current_stream(gpu)))
 
 
 def forward(problem: Problem, x: Tensor, scale: Tensor | None, y: Tensor) -> None:
+    addresses = x.data_ptr(), _address(scale), y.data_ptr()
     if x.is_cpu:
-        kernel = cpu.library().l2norm_cpu_forward
-        check(kernel(problem, x.data_ptr(), _address(scale), y.data_ptr(), _torch_threads()))
+        check(cpu.library().l2norm_cpu_forward(problem, *addresses, _torch_threads()))
         return
-    with torch.cuda.device(x.device):
-        workspace = cuda.library().l2norm_cuda_forward_workspace(problem)
-        _launch_on_gpu(cuda.library().l2norm_cuda_forward, problem, workspace, x, scale, y)
+    library, gpu = cuda.library(), x.get_device()
+    with torch.cuda.device(gpu):
+        workspace = library.l2norm_cuda_forward_workspace(problem)
+        _launch_on_gpu(library.l2norm_cuda_forward, problem, addresses, workspace, gpu)
 
 
 def backward(
     problem: Problem, dy: Tensor, x: Tensor, scale: Tensor | None, dx: Tensor, dscale: Tensor | None
 ) -> None:
-    tensors = dy, x, scale, dx, dscale
+    addresses = dy.data_ptr(), x.data_ptr(), _address(scale), dx.data_ptr(), _address(dscale)
     if x.is_cpu:
-        kernel = cpu.library().l2norm_cpu_backward
-        check(kernel(problem, *map(_address, tensors), _torch_threads()))
+        check(cpu.library().l2norm_cpu_backward(problem, *addresses, _torch_threads()))
         return
-    with torch.cuda.device(x.device):
-        workspace = cuda.library().l2norm_cuda_backward_workspace(problem, dscale is not None)
-        _launch_on_gpu(cuda.library().l2norm_cuda_backward, problem, workspace, *tensors)
+    library, gpu = cuda.library(), x.get_device()
+    with torch.cuda.device(gpu):
+        workspace = library.l2norm_cuda_backward_workspace(problem, dscale is not None)
+        _launch_on_gpu(library.l2norm_cuda_backward, problem, addresses, workspace, gpu)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -50,6 +51,16 @@ def is_plain(*tensors: Tensor | None) -> bool:
         ):
             return False
     return not torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_FOR_A_THREAD
+
+
+def is_in_forward_mode() -> bool:
+    """Otherwise no tensor has a tangent, and none need be asked."""
+    return forward_ad._current_level >= 0
+
+
+def current_stream(gpu: int) -> int:
+    """Its handle. `torch.cuda.current_stream` would wrap it in a new object on each call."""
+    return torch._C._cuda_getCurrentRawStream(gpu)
 
 
 def buffer_table(module: torch.nn.Module) -> Mapping[str, Tensor | None]:

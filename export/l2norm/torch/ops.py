@@ -30,17 +30,23 @@ FORWARD = torch.ops.l2norm.normalize.default
 BACKWARD = torch.ops.l2norm.normalize_backward.default
 
 
-def _needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+def _needs_gradient(x: Tensor, scale: Tensor | None, dy: Tensor | None = None) -> bool:
+    return torch.is_grad_enabled() and (
+        x.requires_grad
+        or (scale is not None and scale.requires_grad)
+        or (dy is not None and dy.requires_grad)
+    )
 
 
 def _has_tangent(*tensors: Tensor | None) -> bool:
-    return any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors)
+    return internals.is_in_forward_mode() and any(
+        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
+    )
 
 
-def _needs_formula(*tensors: Tensor | None) -> bool:
+def _needs_formula(dy: Tensor, x: Tensor, scale: Tensor | None) -> bool:
     """Whether a result of the gradient kernel would have to be differentiated in turn."""
-    return _needs_gradient(*tensors) or _has_tangent(*tensors)
+    return _needs_gradient(x, scale, dy) or _has_tangent(dy, x, scale)
 
 
 class _Normalize(torch.autograd.Function):
