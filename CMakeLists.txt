@@ -2,6 +2,9 @@ cmake_minimum_required(VERSION 3.25)
 
 file(STRINGS pyproject.toml version_line REGEX "^version = ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+if(NOT DEFINED ENV{CMAKE_BUILD_TYPE})  # Otherwise project() chooses Debug for Microsoft's tools.
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Release, Debug, RelWithDebInfo or MinSizeRel")
+endif()
 project(l2norm VERSION ${version} LANGUAGES CXX)
 
 option(L2NORM_CPU "Build the CPU kernels (needs Highway's headers)" ON)

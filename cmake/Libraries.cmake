@@ -1,6 +1,10 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
+# Only the sources that hold entry points are visible. zig's linker for macOS reads no export list.
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
 # Makes a shared library export the listed functions, and nothing else.
 function(l2norm_export_only target)
   set(file "${CMAKE_CURRENT_BINARY_DIR}/${target}.exports")
@@ -34,6 +38,7 @@ function(l2norm_add_library name)
     string(REPLACE "(" "" functions "${functions}")
     list(APPEND arg_EXPORTS ${functions})
   endforeach()
+  set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET default)
   l2norm_export_only(${name} ${arg_EXPORTS})
   if(WIN32)
     # Every compiler gives the names that Microsoft's does, which native/libraries.py looks for.

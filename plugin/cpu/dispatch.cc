@@ -21,20 +21,21 @@ struct Kernel {
   void (*run_cosine)(const CosineCall&);
 };
 
-// Widest first. A processor that can run one can run all that follow it.
+// A processor that can run one can run all before it. Narrowest first, because LLVM's linker reads
+// their code in this order, and keeps the first copy of an inline function that several share.
 constexpr Kernel kKernels[] = {
-#ifdef L2NORM_HAS_AVX512
-    {"avx512", HasAvx512, avx512::Run, avx512::RunCosine},
-#endif
+    {"baseline", [] { return true; }, baseline::Run, baseline::RunCosine},
 #ifdef L2NORM_HAS_AVX2
     {"avx2", HasAvx2, avx2::Run, avx2::RunCosine},
 #endif
-    {"baseline", nullptr, baseline::Run, baseline::RunCosine},
+#ifdef L2NORM_HAS_AVX512
+    {"avx512", HasAvx512, avx512::Run, avx512::RunCosine},
+#endif
 };
 
 const Kernel* FindWidest() noexcept {
-  const Kernel* kernel = kKernels;
-  while (kernel->can_run != nullptr && !kernel->can_run()) ++kernel;
+  const Kernel* kernel = std::end(kKernels) - 1;
+  while (!kernel->can_run()) --kernel;
   return kernel;
 }
 
@@ -121,11 +122,11 @@ const char* Run(const Operands& operands, const l2norm_thread_pool* pool) noexce
 
 const char* InstructionSet(int index) noexcept {
   const Kernel* widest = Widest();
-  return index >= 0 && index < std::end(kKernels) - widest ? widest[index].name : nullptr;
+  return index >= 0 && index <= widest - kKernels ? widest[-index].name : nullptr;
 }
 
 const char* UseInstructionSet(const char* name) noexcept {
-  for (const Kernel* kernel = Widest(); name != nullptr && kernel != std::end(kKernels); ++kernel) {
+  for (const Kernel* kernel = kKernels; name != nullptr && kernel <= Widest(); ++kernel) {
     if (std::strcmp(kernel->name, name) == 0) {
       chosen = kernel;
       return nullptr;

@@ -26,6 +26,7 @@ if(NOT SKBUILD)
   add_library(l2norm_ort_static STATIC l2norm_ort.cc ../capi/l2norm.cc
     $<TARGET_OBJECTS:l2norm_ort_adapter> $<TARGET_OBJECTS:l2norm_core> $<TARGET_OBJECTS:l2norm_cpu>
     ${instruction_sets})
+  set_target_properties(l2norm_ort_static PROPERTIES CXX_VISIBILITY_PRESET default)
   add_dependencies(l2norm_ort_static l2norm_ort_adapter)
   target_include_directories(l2norm_ort_static SYSTEM PRIVATE "${ONNXRUNTIME_INCLUDE_DIR}")
   target_include_directories(l2norm_ort_static PUBLIC

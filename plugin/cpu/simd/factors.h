@@ -61,7 +61,7 @@ template <class Work>
 HWY_INLINE void StoreAsWork(Wide values, Work* to) {
   const hn::Rebind<Work, hn::ScalableTag<double>> tag;
   if constexpr (sizeof(Work) == 4) {
-    hn::Store(hn::DemoteTo(tag, values), tag, to);
+    hn::Store(Demote(tag, values), tag, to);
   } else {
     hn::Store(values, tag, to);
   }

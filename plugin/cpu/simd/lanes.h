@@ -22,6 +22,25 @@ inline constexpr hn::ScalableTag<double> kWide;
 using Wide = hn::Vec<decltype(kWide)>;
 inline constexpr int64_t kWideLanes = hn::MaxLanes(kWide);
 
+// Whether the processor has instructions that convert float16.
+#if (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2) || (HWY_NEON_HAVE_F16C && HWY_TARGET != HWY_EMU128)
+inline constexpr bool kConvertsFloat16 = true;
+#else
+inline constexpr bool kConvertsFloat16 = false;
+#endif
+
+// Rounds to float32. Highway's portable code would give the largest number in place of infinity.
+template <class Tag>
+HWY_INLINE hn::Vec<Tag> Demote(Tag tag, Wide values) {
+#if HWY_TARGET == HWY_EMU128
+  auto floats = hn::Zero(tag);
+  for (int64_t i = 0; i < kWideLanes; ++i) floats.raw[i] = static_cast<float>(values.raw[i]);
+  return floats;
+#else
+  return hn::DemoteTo(tag, values);
+#endif
+}
+
 // How much of a vector an access covers: Whole, Streamed, or a count of leading lanes.
 struct Whole {};
 struct Streamed : Whole {};   // whole and aligned, and stored past the cache
@@ -72,8 +91,8 @@ struct Lanes {
     } else {
       stored = hn::LoadU(kByteTag, static_cast<const uint8_t*>(from));
     }
-    if constexpr (std::is_same_v<T, hwy::float16_t> && HWY_ARCH_X86 && HWY_TARGET > HWY_AVX2) {
-      // Without F16C, Highway reads infinity and NaN as numbers from 65536 up.
+    if constexpr (std::is_same_v<T, hwy::float16_t> && !kConvertsFloat16) {
+      // Without such instructions, Highway reads infinity and NaN as numbers from 65536 up.
       const Vector values = hn::PromoteTo(kTag, hn::BitCast(kElementTag, stored));
       const auto is_special = hn::Abs(values) >= hn::Set(kTag, 65536);
       return hn::Or(values, hn::IfThenElseZero(is_special, hn::Inf(kTag)));

@@ -35,7 +35,7 @@ inline constexpr Widen<true> kUpperHalf;
 
 HWY_INLINE Floats::Vector Narrowed(Wide lower, Wide upper) {
   const HalfTag half;
-  return hn::Combine(Floats::kTag, hn::DemoteTo(half, upper), hn::DemoteTo(half, lower));
+  return hn::Combine(Floats::kTag, Demote(half, upper), Demote(half, lower));
 }
 
 // What float64 and the fast path have in place of Widen.
