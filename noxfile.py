@@ -1,6 +1,7 @@
 """`nox` sets up and runs every test. `nox --list` shows the other sessions."""
 
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -10,37 +11,108 @@ import nox
 PROJECT = nox.project.load_toml("pyproject.toml")
 EXTRAS = PROJECT["project"]["optional-dependencies"]
 TESTED_EXTRAS = ("cpu", "torch", "chart", "tensorrt-rtx")
-ARM_TOOLS = {
+EMULATION_TOOLS = {
     "aarch64-linux-gnu-g++": "g++-aarch64-linux-gnu",
     "qemu-aarch64": "qemu-user",
     "qemu-x86_64": "qemu-user",
+    "riscv64-linux-gnu-g++": "g++-riscv64-linux-gnu",
+    "wine": "wine wine64",
 }
-SCRATCH = tempfile.TemporaryDirectory()
+DIST = Path("dist").absolute()
+GLIBC = 28
+# This wheel is built by GCC, as a source build is, because nvcc supports it as its host compiler.
+LINUX = f"manylinux_2_{GLIBC}_x86_64"
+LINUX_COMPILER = ("gxx_impl_linux-64 12.4.*", f"sysroot_linux-64 2.{GLIBC}.*")
+ZIG_TARGETS = {
+    f"manylinux_2_{GLIBC}_aarch64": f"aarch64-linux-gnu.2.{GLIBC}",
+    "win_amd64": "x86_64-windows-gnu",
+    "macosx_11_0_arm64": "aarch64-macos.11.0",
+}
+PLATFORMS = (LINUX, *ZIG_TARGETS)
+# The sessions of one run share each build.
+built_wheels: dict[str, Path] = {}
 
 
 def install(session: nox.Session, group: str, *requirements: str) -> None:
     session.install("--no-compile", *requirements, *nox.project.dependency_groups(PROJECT, group))
 
 
-def provide_nvcc(session: nox.Session) -> None:
+def installed(session: nox.Session, name: str) -> Path:
+    [path] = Path(session.virtualenv.location).glob(f"lib/*/site-packages/{name}")
+    return path
+
+
+def provide_nvcc(session: nox.Session) -> str:
     """The machine's own, or else NVIDIA's from PyPI."""
-    if shutil.which("nvcc"):
-        return
+    if nvcc := shutil.which("nvcc"):
+        return nvcc
     session.install("cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*")
-    [toolkit] = Path(session.virtualenv.location).glob("lib/*/site-packages/nvidia/cu13")
+    toolkit = installed(session, "nvidia/cu13")
     session.env["PATH"] = f"{toolkit / 'bin'}{os.pathsep}{os.environ['PATH']}"
     session.env["LIBRARY_PATH"] = str(toolkit / "lib")
+    return str(toolkit / "bin" / "nvcc")
+
+
+def toolchain(session: nox.Session, platform: str) -> dict[str, str]:
+    """Install the compilers for a wheel, and return the CMake definitions that choose them."""
+    if platform in ZIG_TARGETS:
+        install(session, "cross-build")
+        return {
+            "CMAKE_TOOLCHAIN_FILE": str(Path("cmake/zig.cmake").absolute()),
+            "ZIG": str(installed(session, "ziglang/zig")),
+            "ZIG_TARGET": ZIG_TARGETS[platform],
+            "L2NORM_CUDA": "OFF",
+        }
+    prefix = session.cache_dir.absolute() / "gcc"
+    session.run("python", "cmake/fetch_conda.py", prefix, *LINUX_COMPILER)
+    # This file would make every library search the compiler's folder on the user's machine.
+    for specs in prefix.glob("lib/gcc/*/*/specs"):
+        specs.unlink()
+    compiler = str(prefix / "bin" / "x86_64-conda-linux-gnu-g++")
+    return {
+        "CMAKE_CXX_COMPILER": compiler,
+        "CMAKE_CUDA_COMPILER": provide_nvcc(session),
+        "CMAKE_CUDA_HOST_COMPILER": compiler,
+        # The oldest systems that the wheel serves have older ones.
+        "CMAKE_SHARED_LINKER_FLAGS": "-static-libstdc++ -static-libgcc",
+        "L2NORM_CUDA": "ON",
+    }
+
+
+def audit(session: nox.Session, wheel: Path) -> None:
+    """auditwheel adds the tag of the oldest glibc that will do. None may be newer than ours."""
+    folder = wheel.with_name("audited")
+    # One empty library names TensorRT-RTX on purpose: see plugin/tensorrt/CMakeLists.txt.
+    options = "--exclude", "libtensorrt_rtx.so.1", "-w", folder
+    session.run("auditwheel", "repair", *options, wheel, silent=True)
+    [audited] = folder.iterdir()
+    if max(map(int, re.findall(r"manylinux_2_(\d+)", audited.name))) > GLIBC:
+        session.error(f"{wheel.name} needs a newer system than it says: {audited.name}")
+
+
+def build_wheel(session: nox.Session, platform: str) -> Path:
+    """Build it with pip, as a user would, check it, and put it in dist/."""
+    if platform in built_wheels:
+        return built_wheels[platform]
+    install(session, "wheels")
+    definitions = {**toolchain(session, platform), "CMAKE_COMPILE_WARNING_AS_ERROR": "ON"}
+    settings = [f"-Ccmake.define.{name}={value}" for name, value in definitions.items()]
+    settings.append(f"-Cwheel.tags=py3-none-{platform}")
+    with tempfile.TemporaryDirectory() as folder:
+        session.run("python", "-m", "pip", "wheel", "--no-deps", "-qw", folder, *settings, ".")
+        [wheel] = Path(folder).glob("*.whl")
+        if platform.startswith("manylinux"):
+            audit(session, wheel)
+        session.run("twine", "check", "--strict", wheel)
+        session.run("check-wheel-contents", wheel)
+        DIST.mkdir(exist_ok=True)
+        built_wheels[platform] = Path(shutil.copy(wheel, DIST))
+    return built_wheels[platform]
 
 
 def install_wheel(session: nox.Session, group: str, *extras: str) -> None:
-    """Test what users install. The sessions of one run share one build."""
-    folder = Path(SCRATCH.name)
-    if not any(folder.glob("*.whl")):
-        provide_nvcc(session)
-        strict = {"CMAKE_ARGS": "-DCMAKE_COMPILE_WARNING_AS_ERROR=ON"}
-        session.run("python", "-m", "pip", "wheel", "--no-deps", "-qw", folder, ".", env=strict)
-    [wheel] = folder.glob("*.whl")
-    session.env["L2NORM_WHEEL"] = str(wheel)
+    """Test what users install."""
+    wheel = build_wheel(session, LINUX)
     install(session, group, f"{wheel}[{','.join(extras)}]")
     session.install("--no-deps", "--force-reinstall", str(wheel))  # in a reused environment
 
@@ -50,29 +122,42 @@ def pytest(session: nox.Session, markers: str, *options: str) -> None:
     session.run("pytest", *parallel, "-rsfE", "-m", markers, *options, *session.posargs)
 
 
-def has_arm_tools(session: nox.Session) -> bool:
-    missing = [package for tool, package in ARM_TOOLS.items() if not shutil.which(tool)]
+def has_emulators(session: nox.Session) -> bool:
+    missing = " ".join(names for tool, names in EMULATION_TOOLS.items() if not shutil.which(tool))
     if missing and os.geteuid() == 0 and shutil.which("apt-get"):
         session.run("apt-get", "update", "-qq", external=True)
-        session.run("apt-get", "install", "-qqy", *missing, external=True)
+        session.run("apt-get", "install", "-qqy", *missing.split(), external=True)
     elif missing:
-        session.warn(f"No emulated CPU is tested. That needs: apt-get install {' '.join(missing)}")
+        session.warn(f"Nothing emulated is tested. That needs: apt-get install {missing}")
         return False
     return True
+
+
+@nox.session(default=False)
+def wheels(session: nox.Session) -> None:
+    """Build every platform's wheel into dist/, or those whose tags are given."""
+    if unknown := set(session.posargs) - set(PLATFORMS):
+        session.error(f"There is no wheel for {', '.join(unknown)}. Choose from {PLATFORMS}.")
+    for platform in session.posargs or PLATFORMS:
+        build_wheel(session, platform)
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
     """The installed wheel, on the newest ONNX Runtime."""
     install_wheel(session, "test", *TESTED_EXTRAS)
-    pytest(session, "not (training_api or huge or sanitizers or arm)")
+    provide_nvcc(session)
+    pytest(session, "not (training_api or huge or sanitizers or arm or wheels or wine)")
 
 
 @nox.session(default=False)
 def other_builds(session: nox.Session) -> None:
-    """The native code again: under the sanitizers, and on emulated ARM64 and older x86 CPUs."""
+    """The native code again: under the sanitizers, on emulated CPUs, and in the other wheels."""
     install_wheel(session, "test", *TESTED_EXTRAS)
-    pytest(session, "sanitizers or arm" if has_arm_tools(session) else "sanitizers")
+    for platform in ZIG_TARGETS:
+        build_wheel(session, platform)
+    emulated = "or arm or wine" if has_emulators(session) else ""
+    pytest(session, f"sanitizers or wheels {emulated}")
 
 
 @nox.session

@@ -60,7 +60,7 @@ FAULTS = {
 }
 TESTS = [
     *("runtime_tests/parity", "runtime_tests/native", "-k", "native or ABI or Runtime"),
-    *("-m", "not (gpu or training_api or sanitizers or arm or huge)"),
+    *("-m", "not (gpu or training_api or sanitizers or arm or wheels or wine or huge)"),
 ]
 
 

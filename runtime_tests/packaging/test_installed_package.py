@@ -1,17 +1,15 @@
-"""The wheel as users get it. `nox` builds it, and names it in L2NORM_WHEEL."""
+"""The wheel as users get it. `nox` builds it."""
 
-import os
 import shutil
 import sys
 import venv
-import zipfile
 from importlib import resources
 from pathlib import Path
 
 import onnxruntime
 import pytest
 
-from runtime_tests import builds
+from runtime_tests import arm64, builds
 from runtime_tests.stored.test_stored_model import FUSED
 
 pytestmark = pytest.mark.packaging
@@ -25,12 +23,8 @@ print(*(f"{value:g}" for value in l2norm.ort.session(sys.argv[1]).run(["y"], {"x
 SERVED = "0.6 0.8 0 0\n"
 
 
-@pytest.fixture
-def wheel():
-    return os.environ["L2NORM_WHEEL"]
-
-
-def test_the_wheel_serves_a_model_without_torch_or_a_compiler(wheel, tmp_path):
+def test_the_wheel_serves_a_model_without_torch_or_a_compiler(tmp_path):
+    wheel = builds.wheel("manylinux_2_28_x86_64")
     venv.create(tmp_path)
     python = tmp_path / "bin" / "python"
     install = ["install", "--no-compile", "--only-binary=:all:", f"{wheel}[cpu]"]
@@ -41,36 +35,34 @@ def test_the_wheel_serves_a_model_without_torch_or_a_compiler(wheel, tmp_path):
     builds.run(python.with_name("l2norm"), "verify", FUSED, **bare)
 
 
-def test_auditwheel_accepts_the_wheel_and_adds_no_library(wheel, tmp_path):
-    builds.run("auditwheel", "repair", "--exclude", "libtensorrt_rtx.so.1", "-w", tmp_path, wheel)
-    [repaired] = tmp_path.glob("l2norm-*-py3-none-manylinux_*.whl")
-    with zipfile.ZipFile(repaired) as archive:
-        assert not [name for name in archive.namelist() if name.startswith("l2norm.libs/lib")]
-
-
 def test_importing_the_package_loads_no_framework():
     loaded = builds.run(sys.executable, "-c", "import sys, l2norm; print(*sys.modules)").split()
     assert not {"torch", "onnx", "onnxruntime", "numpy"} & set(loaded)
 
 
-def test_c_programs_build_against_the_installed_cmake_package(tmp_path):
-    headers = tmp_path / "headers"
-    builds.run(*builds.configure_command(builds.ROOT, headers))
-    [header] = [
-        line.split("=")[1]
-        for line in (headers / "CMakeCache.txt").read_text().splitlines()
-        if line.startswith("ONNXRUNTIME_INCLUDE_DIR:")
-    ]
-    [library] = Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*")
-    build = builds.cmake_build(
+def build_examples(folder, package, runtime, **definitions):
+    return builds.cmake_build(
         builds.ROOT / "examples" / "c",
-        tmp_path / "build",
-        CMAKE_PREFIX_PATH=Path(str(resources.files("l2norm") / "lib")).parent,
-        ONNXRUNTIME_INCLUDE_DIR=header,
-        ONNXRUNTIME_LIBRARY=shutil.copy(library, tmp_path / "libonnxruntime.so.1"),
+        folder / "build",
+        CMAKE_PREFIX_PATH=package,
+        ONNXRUNTIME_INCLUDE_DIR=builds.onnx_runtime_headers(folder / "headers"),
+        ONNXRUNTIME_LIBRARY=shutil.copy(runtime, folder / "libonnxruntime.so.1"),
+        **definitions,
     )
+
+
+def test_c_programs_build_against_the_installed_cmake_package(tmp_path):
+    [runtime] = Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*")
+    build = build_examples(tmp_path, Path(str(resources.files("l2norm") / "lib")).parent, runtime)
     assert builds.run(build / "run_fused_model", FUSED) == SERVED
     assert builds.run(build / "call_kernel") == SERVED
+
+
+@pytest.mark.arm
+def test_the_arm64_wheel_serves_a_model_in_onnx_runtime(tmp_path):
+    package = builds.unpacked_wheel(arm64.PLATFORM, tmp_path)
+    build = build_examples(tmp_path, package, arm64.onnx_runtime(tmp_path), **arm64.GCC)
+    assert builds.run(*arm64.emulator(tmp_path), build / "run_fused_model", FUSED) == SERVED
 
 
 @pytest.mark.parametrize(

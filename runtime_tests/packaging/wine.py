@@ -6,6 +6,8 @@ import sys
 from runtime_tests import builds
 
 PYTHON = "3.11"
+ZIG = sys.executable, "-m", "ziglang"
+TARGET = "-target", "x86_64-windows-gnu", "-O3", "-s"
 # Libraries written in Rust ask for this function, which Wine 8 lacks.
 PROCESS_PRNG = """
 unsigned char SystemFunction036(void* bytes, unsigned long count);
@@ -20,8 +22,9 @@ class WindowsPython:
 
     def __init__(self, folder):
         self.home = folder / "python"
-        self.environment = {
-            **{name: value for name, value in os.environ.items() if name != "PYTHONPATH"},
+        self.packages = self.home / "Lib" / "site-packages"
+        self.variables = {
+            "PYTHONPATH": "",
             "WINEPREFIX": str(folder / "wine"),
             "WINEDEBUG": "-all",
             # No offer to install .NET or a browser. NumPy needs Microsoft's own C runtime.
@@ -31,19 +34,18 @@ class WindowsPython:
     def create(self):
         fetch = builds.ROOT / "cmake" / "fetch_conda.py"
         builds.run(sys.executable, fetch, "--platform=win-64", self.home, f"python {PYTHON}.*")
-        builds.run("wine", "winecfg", "-v", "win10", env=self.environment)
+        builds.run("wine", "winecfg", "-v", "win10", env=os.environ | self.variables)
         source = self.home / "bcryptprimitives.c"
         source.write_text(PROCESS_PRNG)
-        compiler = sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu"
-        builds.run(*compiler, "-O3", "-s", "-shared", source, "-o", source.with_suffix(".dll"))
+        builds.run(*ZIG, "cc", *TARGET, "-shared", source, "-o", source.with_suffix(".dll"))
 
     def install(self, *requirements):
         """pip reads environment markers as on Linux, so name what only Windows requires."""
-        target = [f"--target={self.home / 'Lib' / 'site-packages'}", f"--python-version={PYTHON}"]
+        target = [f"--target={self.packages}", f"--python-version={PYTHON}"]
         target += ["--platform=win_amd64", "--only-binary=:all:", "--no-compile", "--upgrade"]
         builds.run(sys.executable, "-m", "pip", "install", *target, *requirements)
 
     def run(self, *arguments, **options):
-        """What it prints. Python cannot start in Wine if its input is not a pipe or a terminal."""
+        """What it prints. Its input is an empty pipe, whatever the tests' own is."""
         command = "wine", self.home / "python.exe", *arguments
-        return builds.run(*command, env=self.environment, input="", **options)
+        return builds.run(*command, env=os.environ | self.variables, input="", **options)

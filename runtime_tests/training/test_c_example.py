@@ -1,6 +1,5 @@
 """examples/c/training beside `Trainer`: on x86-64 with the sanitizers, and on emulated ARM64."""
 
-import os
 import re
 import resource
 import shutil
@@ -20,7 +19,7 @@ from torch import nn
 
 import l2norm
 from l2norm.training import Trainer, step_format
-from runtime_tests import builds
+from runtime_tests import arm64, builds
 from runtime_tests.training import stored
 
 SOURCE = builds.ROOT / "examples" / "c" / "training"
@@ -66,9 +65,7 @@ def build_example(folder, headers, library, flags="", **definitions):
 
 @pytest.fixture(scope="module")
 def headers(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("headers")
-    printed = builds.run(*builds.configure_command(builds.ROOT, folder), "-L")
-    return re.search("ONNXRUNTIME_INCLUDE_DIR:PATH=(.*)", printed)[1]
+    return builds.onnx_runtime_headers(tmp_path_factory.mktemp("headers"))
 
 
 @pytest.fixture(scope="module")
@@ -174,35 +171,12 @@ def test_it_trains_resumes_and_predicts(has_library, is_ort, program, folder, ba
     assert_trains_as_trainer(program, files, folder, batches, tmp_path, rtol)
 
 
-def arm64_root(root):
-    """ONNX Runtime crashes on the x86 host's /proc/cpuinfo. qemu looks for a file here first."""
-    core = "Features\t: fp asimd\nCPU implementer\t: 0x41\nCPU architecture: 8\n"
-    core += "CPU variant\t: 0x0\nCPU part\t: 0xd08\nCPU revision\t: 3\n\n"  # a Cortex-A72
-    (root / "proc").mkdir(parents=True)
-    cores = (f"processor\t: {index}\n{core}" for index in range(os.cpu_count()))
-    (root / "proc" / "cpuinfo").write_text("".join(cores))
-    (root / "lib").symlink_to("/usr/aarch64-linux-gnu/lib")
-    return root
-
-
 @pytest.mark.arm
 def test_it_does_so_on_arm64(headers, folder, batches, tmp_path):
-    wheel = ["--platform=manylinux_2_28_aarch64", "--only-binary=:all:", "--no-deps"]
-    wheel += [f"--target={tmp_path / 'wheel'}", f"onnxruntime=={onnxruntime.__version__}"]
-    builds.run(sys.executable, "-m", "pip", "install", "--no-compile", *wheel)
-    [runtime] = tmp_path.glob("wheel/onnxruntime/capi/libonnxruntime.so.*")
-    cross = {
-        "CMAKE_SYSTEM_NAME": "Linux",
-        "CMAKE_SYSTEM_PROCESSOR": "aarch64",
-        "CMAKE_C_COMPILER": "aarch64-linux-gnu-gcc",
-        "CMAKE_CXX_COMPILER": "aarch64-linux-gnu-g++",
-    }
-    example = build_example(tmp_path, headers, runtime, **cross)
-    program = Program(
-        "qemu-aarch64", "-cpu", "cortex-a72", "-L", arm64_root(tmp_path / "root"), example
-    )
+    example = build_example(tmp_path, headers, arm64.onnx_runtime(tmp_path), **arm64.GCC)
+    program = Program(*arm64.emulator(tmp_path), example)
     # Unoptimised, which builds several times faster. The kernels' own ARM64 test is optimised.
-    ours = builds.cmake_build(builds.ROOT, tmp_path / "l2norm", CMAKE_BUILD_TYPE="None", **cross)
+    ours = builds.cmake_build(builds.ROOT, tmp_path / "ours", CMAKE_BUILD_TYPE="None", **arm64.GCC)
     [library] = ours.rglob("libl2norm_ort.so")
 
     files = in_ort_format(folder, tmp_path / "ort", library)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from runtime_tests import builds
 from runtime_tests.parity.backends import Backend
 from runtime_tests.parity.backends.c_abi import problem_of
 
@@ -40,6 +41,15 @@ class Runner(Backend):
         c = np.empty(pair.result_shape, a.dtype)
         sizes = np.int64([*a.shape, *b.shape, a.nbytes, b.nbytes, c.nbytes])
         return self._call(COSINE, pair.problem, [sizes, a, b], [c])[0]
+
+
+def linked(compiler, library, program):
+    """A runner for a library that is already built."""
+    plugin = builds.ROOT / "plugin"
+    flags = "-std=c++17", "-pthread", f"-I{plugin}", f"-I{plugin}/core"
+    inputs = SOURCE / "runner.cc", plugin / "core/problem.cc", library
+    builds.run(*compiler, *flags, *inputs, f"-Wl,-rpath,{library.parent}", "-o", program)
+    return program
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 // Serves calls of the C ABI over standard input and output, so that the Python tests can reach a
 // build that Python cannot load: one for another processor, or one with a sanitizer.
 // A request is a 64-bit Computation, its problem and its inputs. The reply is the outputs.
+#include <cfenv>
 #include <cstdio>
 #include <cstdlib>
 #include <thread>
@@ -8,6 +9,11 @@
 
 #include "capi/l2norm.h"
 #include "core/problem.h"
+
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#endif
 
 namespace {
 
@@ -90,10 +96,30 @@ void Cosine(size_t shift) {
   c.Write();
 }
 
+// The host's rounding mode must change no result, and must be there again after the call.
+void CheckRoundingModes() {
+  const l2norm_problem problem{L2NORM_FLOAT64, 1, 5, 1, 0, 0, 0, 0};
+  const auto forward = [&](int mode) {
+    std::vector<double> row{1, 2, 3, 5, 7};
+    std::fesetround(mode);
+    Check(l2norm_cpu_forward(&problem, row.data(), nullptr, row.data(), nullptr));
+    const volatile double tiny = 1e-30;
+    if ((1 + tiny > 1) != (mode == FE_UPWARD)) Check("the host's rounding mode was lost");
+    return row;
+  };
+  const std::vector<double> upward = forward(FE_UPWARD);
+  if (upward != forward(FE_TONEAREST)) Check("the host's rounding mode changed a result");
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
+#ifdef _WIN32
+  _setmode(_fileno(stdin), _O_BINARY);
+  _setmode(_fileno(stdout), _O_BINARY);
+#endif
   if (argc > 1) Check(l2norm_cpu_use_instruction_set(argv[1]));
+  CheckRoundingModes();
   int64_t number = 0;
   // Calls take turns at being aligned or not, and at writing over x or not.
   for (int turn = 0; std::fread(&number, sizeof number, 1, stdin) == 1; ++turn) {
