@@ -8,9 +8,10 @@
 namespace l2norm::cuda {
 namespace {
 
-// Four such blocks fill a multiprocessor, so that some load while others sum.
-constexpr int64_t kThreads = 256;
-constexpr int64_t kBytesPerThread = 128;
+// Several such blocks fit on a multiprocessor, so that some load while others sum. With less for
+// each thread, finding its place and solving the formula would be much of its work.
+constexpr int64_t kThreads = 128;
+constexpr int64_t kBytesPerThread = 256;
 constexpr int64_t kSectorBytes = 32;
 constexpr int64_t kMaxClusterBlocks = 8;
 
@@ -41,7 +42,8 @@ StagedPlan Cut(const l2norm_problem& problem, const Needs& needs, int64_t max_bl
   width = whole_maps ? inner : RoundUp(CeilDiv(inner, strips), kSectorBytes / size);
   const int64_t height = CeilDiv(length, std::min(CeilDiv(length * width, per_block), max_blocks));
 
-  const int64_t threads = height * width > 2 * per_block ? kMaxThreads : kThreads;
+  const int64_t threads =
+      std::min<int64_t>(CeilDiv(height * width, per_block) * kThreads, kMaxThreads);
   const int64_t columns = std::min(width, threads);
   const int64_t members =
       std::min(whole_maps ? CeilDiv(height, per_thread) : height, threads / columns);

@@ -42,7 +42,9 @@ struct Stretches {
     if (lead != Lead(tensor)) return CopyElements(tile, tensor);
     ForEachPack(tensor, [&](int64_t offset, int place, int column) {
       if (column < 0 || column + kSize > width) return;
-      reinterpret_cast<const Pack<T>*>(tile + place)->Store(tensor + offset);
+      // Not as a Pack, which nvcc would read from shared memory element by element.
+      __stwb(reinterpret_cast<uint4*>(tensor + offset),
+             *reinterpret_cast<const uint4*>(tile + place));
     });
     if ((lead | width | pitch) % kSize == 0) return;
     // Neighbouring lanes take the ends of a stretch, so that each end is one write.
