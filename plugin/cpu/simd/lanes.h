@@ -44,7 +44,7 @@ HWY_INLINE hn::Vec<Tag> Demote(Tag tag, Wide values) {
 // How much of a vector an access covers: Whole, Streamed, or a count of leading lanes.
 struct Whole {};
 struct Streamed : Whole {};   // whole and aligned, and stored past the cache
-struct Following : Whole {};  // the second half of a cache line's worth
+struct Following : Whole {};  // shares the prefetch of a vector before it
 struct StreamedFollowing : Following {};
 
 // A whole vector that ends where its span does, of which only the last `count` lanes are new.
@@ -79,8 +79,10 @@ struct Lanes {
   using Vector = hn::Vec<decltype(kTag)>;
   static constexpr int64_t kCount = hn::MaxLanes(kTag);
 
+  // How many vectors share a prefetch and a turn of the loop.
+  static constexpr int64_t kGroup = HWY_ARCH_ARM ? 4 : 2 * kCount * sizeof(T) == kCacheLine ? 2 : 1;
   // The extent of every second whole vector.
-  using Second = std::conditional_t<2 * kCount * sizeof(T) == kCacheLine, Following, Whole>;
+  using Second = std::conditional_t<kGroup == 1, Whole, Following>;
 
   // Lanes that `extent` leaves out are zero. Elements may lie at any byte address.
   template <class Extent>
@@ -139,14 +141,15 @@ struct Lanes {
     if (rest != 0) visit(whole_end, rest);
   }
 
-  // As ForEach, but a cache line's worth at a time.
+  // As ForEach, but a group at a time.
   template <class Visit>
   static HWY_INLINE void ByLines(int64_t begin, int64_t end, const Visit& visit) {
-    if constexpr (!kPrefetches<Second>) {
-      for (; begin + 2 * kCount <= end; begin += 2 * kCount) {
-        visit(begin, Whole{});
-        visit(begin + kCount, Second{});
-      }
+    for (; kGroup > 1 && begin + kGroup * kCount <= end; begin += kGroup * kCount) {
+      visit(begin, Whole{});
+      HWY_UNROLL(3)
+      for (int64_t i = 1; i < kGroup; ++i) visit(begin + i * kCount, Following{});
+    }
+    if constexpr (kGroup == 2) {
       if (begin + kCount <= end) {
         visit(begin, Whole{});
         begin += kCount;
