@@ -4,7 +4,12 @@
 
 // L2NORM_PREFETCH's `locality` is 3 for the first level of cache, and 2 for the second.
 #if defined(__GNUC__) || defined(__clang__)
+// With a sanitizer's checks in them, the inlined loops take minutes and gigabytes to compile.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define L2NORM_INLINE_LAMBDA
+#else
 #define L2NORM_INLINE_LAMBDA __attribute__((always_inline))
+#endif
 #define L2NORM_PREFETCH(address, to_write, locality) __builtin_prefetch(address, to_write, locality)
 #else
 #include <intrin.h>
