@@ -12,7 +12,6 @@ class Fragment {
  public:
   static constexpr int kSize = Pack<T>::kSize;
   static constexpr int kRows = kAcross ? kSize : 1;
-  using Partials = typename Chain<T, kBackward>::Partials;
 
   // Loads the share that starts at `position` along the row. Elements past its end are zero.
   // `vectors` allows 128-bit accesses. It changes no thread's share, so it changes no bit.
@@ -27,7 +26,7 @@ class Fragment {
     if constexpr (kBackward) Load(batch.dy, dy_);
   }
 
-  // Calls report(r, partials) with this thread's part of the moments of each of its rows.
+  // Calls report(r, runs...) with this thread's part of the moments of each of its rows.
   template <bool kScaled, class Report>
   __device__ __forceinline__ void Measure(const Report& report) const {
     if constexpr (kAcross) {
@@ -36,10 +35,13 @@ class Fragment {
       for (int k = 0; k < kPacks; ++k) scales[k] = kScaled ? ScaleOfPack(k) : 1;
 #pragma unroll
       for (int j = 0; j < kSize; ++j) {
-        Chain<T, kBackward> chain;
+        constexpr int kChains = kTight<T, kBackward> && sizeof(T) == 8 ? 2 : 1;
+        Chain<T, kBackward> chains[kChains];
 #pragma unroll
-        for (int k = 0; k < kPacks; ++k) chain.template Take<kScaled>(At(k, j, scales[k]));
-        report(j, chain.Finish());
+        for (int k = 0; k < kPacks; ++k)
+          chains[k % kChains].template Take<kScaled>(At(k, j, scales[k]));
+        if constexpr (kChains == 2) chains[0].Add(chains[1]);
+        report(j, chains[0].Finish());
       }
     } else {
       // A tree, to keep the roundings few.
@@ -53,8 +55,12 @@ class Fragment {
         chains[0].Add(chains[1]);
         halves[k / 2].Add(chains[0]);
       }
-      halves[0].Add(halves[1]);
-      report(0, halves[0].Finish());
+      if constexpr (kTight<T, kBackward>) {
+        report(0, halves[0].Finish(), halves[1].Finish());
+      } else {
+        halves[0].Add(halves[1]);
+        report(0, halves[0].Finish());
+      }
     }
   }
 

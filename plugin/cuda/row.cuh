@@ -55,7 +55,7 @@ struct Moments {
 
   __device__ void Add(const Moments& other) {
 #pragma unroll
-    for (int m = 0; m < kCount; ++m) of[m].Add(other.of[m].Total());
+    for (int m = 0; m < kCount; ++m) of[m].Add(other.of[m]);
   }
 };
 

@@ -88,8 +88,8 @@ __global__ void FoldKernel(const __grid_constant__ FoldCall<T> call) {
     for (int i = lane; i < count; i += call.lanes) {
       total.tiers[tier].Add(call.sums[group * call.group_size + i].tiers[tier].Total());
     }
-    total.tiers[tier] = Accumulator<T>::Of(SumWarp(total.tiers[tier].Total(), call.lanes));
   }
+  SumLanes(total.tiers, call.lanes, 1);
   if (count == 0 || lane != 0) return;
   if (call.folded != nullptr) {
     call.folded[group] = total;

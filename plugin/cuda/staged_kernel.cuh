@@ -24,9 +24,12 @@ class StagedRow {
   __device__ __forceinline__ Moments<T, kBackward> Measure() const {
     Moments<T, kBackward> moments{};
     ForEachRun([&](int /*first*/, int /*count*/, const Element<T>(&run)[kRun]) {
-      Chain<T, kBackward> chains[2];
+      constexpr int kChains = kTight<T, kBackward> ? kRun / 2 : 2;
+      Chain<T, kBackward> chains[kChains];
 #pragma unroll
-      for (int j = 0; j < kRun; ++j) chains[j % 2].template Take<kScaled>(run[j]);
+      for (int j = 0; j < kRun; ++j) chains[j % kChains].template Take<kScaled>(run[j]);
+#pragma unroll
+      for (int j = 2; j < kChains; ++j) chains[j - 2].Add(chains[j]);
       chains[0].Add(chains[1]);
       const auto& partials = chains[0].Finish();
 #pragma unroll
@@ -47,7 +50,7 @@ class StagedRow {
   }
 
  private:
-  static constexpr int kRun = 8;
+  static constexpr int kRun = sizeof(T) == 8 ? 4 : 8;
 
   // Calls visit(first, count, run) on runs of elements. The last is filled up with zeros.
   template <class Visit>

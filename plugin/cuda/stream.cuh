@@ -35,26 +35,32 @@ cudaError_t AllowAllSharedMemory(void (*kernel)(Call)) {
 
 // The limits of the current GPU. If a query fails, so will the launch, which reports it.
 template <auto kKernel>
-Chip ChipFor() {
-  thread_local int known_device = -1;
-  thread_local Chip chip{};
-  int device = 0;
-  if (cudaGetDevice(&device) != cudaSuccess || device == known_device) return chip;
-  known_device = device;
-  chip = {DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), 1};
+Chip MeasureChip() {
+  Chip chip{DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), 1};
   // A GPU that has clusters may be running code that was compiled for one without.
   const auto* kernel = reinterpret_cast<const void*>(kKernel);
   cudaFuncAttributes compiled{};
-  if (cudaFuncGetAttributes(&compiled, kernel) != cudaSuccess || compiled.ptxVersion < 90 ||
-      DeviceAttribute(cudaDevAttrClusterLaunch) == 0) {
-    return chip;
-  }
+  if (cudaFuncGetAttributes(&compiled, kernel) != cudaSuccess) return {0, 1};
+  if (compiled.ptxVersion < 90 || DeviceAttribute(cudaDevAttrClusterLaunch) == 0) return chip;
   // A small GPU, or a slice of one, has room for fewer blocks than the usual eight.
   const cudaLaunchConfig_t largest{
       dim3(1), dim3(kMaxThreads), static_cast<size_t>(chip.shared_bytes), nullptr, nullptr, 0};
   AllowAllSharedMemory(kKernel);
   cudaOccupancyMaxPotentialClusterSize(&chip.cluster_blocks, kernel, &largest);
   chip.cluster_blocks = std::max(chip.cluster_blocks, 1);
+  return chip;
+}
+
+// Asks once for each thread and GPU, or again after a failure.
+template <auto kKernel>
+Chip ChipFor() {
+  thread_local int known_device = -1;
+  thread_local Chip chip{0, 1};
+  int device = 0;
+  if (cudaGetDevice(&device) == cudaSuccess && (device != known_device || chip.shared_bytes == 0)) {
+    known_device = device;
+    chip = MeasureChip<kKernel>();
+  }
   return chip;
 }
 

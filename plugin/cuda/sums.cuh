@@ -3,6 +3,7 @@
 #define L2NORM_CUDA_SUMS_CUH_
 
 #include <cmath>
+#include <type_traits>
 
 #include "cuda/plan.h"
 
@@ -11,12 +12,15 @@ namespace l2norm::cuda {
 inline constexpr unsigned kAllLanes = 0xffffffffU;
 
 // A running sum of terms that come from elements of type T.
-template <class T>
+template <class T, class Sum = double>
 struct Accumulator {
-  double sum;
+  Sum sum;
 
-  __device__ static Accumulator Of(double term) { return {term}; }
-  __device__ void Add(double term) { sum += term; }
+  __device__ static Accumulator Of(Sum term) { return {term}; }
+  __device__ void Add(Sum term) { sum += term; }
+  __device__ void Add(const Accumulator& other) { sum += other.sum; }
+  __device__ Accumulator OfLane(int mask) const { return {__shfl_xor_sync(kAllLanes, sum, mask)}; }
+  __device__ Accumulator<T> Widened() const { return {sum}; }
   __device__ double Total() const { return sum; }
 };
 
@@ -33,23 +37,29 @@ struct Accumulator<double> {
     error += (sum - (next - taken)) + (term - taken);
     sum = next;
   }
+  __device__ void Add(const Accumulator& other) {
+    error += other.error;
+    Add(other.sum);
+  }
+  __device__ Accumulator OfLane(int mask) const {
+    return {__shfl_xor_sync(kAllLanes, sum, mask), __shfl_xor_sync(kAllLanes, error, mask)};
+  }
+  __device__ Accumulator Widened() const { return *this; }
   __device__ double Total() const { return std::isfinite(sum) ? sum + error : sum; }
 };
 
+// What a warp adds its threads' terms in. Only 16-bit types can afford five more roundings.
+template <class T>
+using LaneSum = Accumulator<T, std::conditional_t<sizeof(T) == 2, float, double>>;
+
 // Gives each lane the sums over `lanes` lanes that lie `spacing` apart. The whole warp must call.
-template <class Value, int kCount>
-__device__ __forceinline__ void SumLanes(Value (&values)[kCount], int lanes, int spacing) {
+template <class Sum, int kCount>
+__device__ __forceinline__ void SumLanes(Sum (&sums)[kCount], int lanes, int spacing) {
 #pragma unroll 1
   for (int mask = spacing; mask < lanes * spacing; mask *= 2) {
 #pragma unroll
-    for (Value& value : values) value += __shfl_xor_sync(kAllLanes, value, mask);
+    for (Sum& sum : sums) sum.Add(sum.OfLane(mask));
   }
-}
-
-__device__ inline double SumWarp(double value, int lanes = kWarp) {
-  double values[] = {value};
-  SumLanes(values, lanes, 1);
-  return values[0];
 }
 
 __device__ inline int Lane() { return static_cast<int>(threadIdx.x % kWarp); }

@@ -13,7 +13,11 @@ struct Element {
   Real<T> scale;
 };
 
-// A short run of terms. A float32 square may meet five roundings, which keeps y within 4 ULP.
+// Whether y has no rounding to spare. A square may then meet four in float32, and three in float64.
+template <class T, bool kBackward>
+inline constexpr bool kTight = !kBackward && sizeof(T) > 2;
+
+// A short run of terms.
 template <class T, bool kBackward>
 class Chain {
  public:

@@ -91,7 +91,7 @@ class Tile {
   }
 
   __device__ __forceinline__ void Measure(const Share& fragment, bool is_first) {
-    const auto report = [&](int r, const auto& partials) { Sum(r, partials, is_first); };
+    const auto report = [&](int r, const auto&... runs) { Sum(r, is_first, runs...); };
     if (call_.batch.scale == nullptr) return fragment.template Measure<false>(report);
     fragment.template Measure<true>(report);
   }
@@ -107,21 +107,24 @@ class Tile {
   }
 
   // Sums over the team's lanes in this warp, and adds that to the warp's entry for the row.
-  __device__ __forceinline__ void Sum(int r, const typename Share::Partials& partials,
-                                      bool is_first) {
-    // Five more additions in float32 would break float32's error bound.
-    std::conditional_t<sizeof(T) == 2, float, double> sums[RowMoments::kCount];
+  template <class Partials, class... Others>
+  __device__ __forceinline__ void Sum(int r, bool is_first, const Partials& run,
+                                      const Others&... others) {
+    LaneSum<T> sums[RowMoments::kCount];
 #pragma unroll
-    for (int m = 0; m < RowMoments::kCount; ++m) sums[m] = partials[m];
+    for (int m = 0; m < RowMoments::kCount; ++m) {
+      sums[m] = LaneSum<T>::Of(run[m]);
+      (sums[m].Add(others[m]), ...);
+    }
     SumLanes(sums, 1 << plan_.lanes_log2, interleaved_ ? 1 << plan_.teams_log2 : 1);
     if (Low(member_, plan_.lanes_log2) != 0) return;
     RowMoments& entry = moments()[(member_ >> plan_.lanes_log2) * plan_.tile_rows + Slot(r)];
 #pragma unroll
     for (int m = 0; m < RowMoments::kCount; ++m) {
       if (is_first) {
-        entry.of[m] = Accumulator<T>::Of(sums[m]);
+        entry.of[m] = sums[m].Widened();
       } else {
-        entry.of[m].Add(sums[m]);
+        entry.of[m].Add(sums[m].Widened());
       }
     }
   }
@@ -227,8 +230,7 @@ __global__ void SolveKernel(const __grid_constant__ TileCall<T, kBackward> call)
   for (int split = Lane(); split < call.plan.splits; split += kWarp) {
     total.Add(call.split_moments[row * call.plan.splits + split]);
   }
-#pragma unroll
-  for (Accumulator<T>& moment : total.of) moment = Accumulator<T>::Of(SumWarp(moment.Total()));
+  SumLanes(total.of, kWarp, 1);
   if (Lane() == 0) call.split_factors[row] = Solve(call.batch, row, total);
 }
 

@@ -31,6 +31,7 @@ KERNEL_TESTS = ["runtime_tests/cuda/test_kernels.py", "runtime_tests/cuda/test_s
 OTHER_TESTS = [
     "runtime_tests/cuda/test_gpu.py",
     "runtime_tests/parity/test_parity.py",
+    "runtime_tests/parity/test_worst_cases.py",
     "runtime_tests/trt/test_gpu.py",
 ]
 

@@ -6,7 +6,6 @@ import itertools
 import math
 import mmap
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -18,7 +17,12 @@ from runtime_tests.parity import values
 from runtime_tests.parity.backends.c_abi import problem_of
 from runtime_tests.parity.backends.cuda import Emulated
 from runtime_tests.parity.cases import EPSILON_FORMS, SCALES, Case
-from runtime_tests.parity.measure import DIRECTIONS, assert_promise_kept, kernel_promise
+from runtime_tests.parity.measure import (
+    DIRECTIONS,
+    assert_contract,
+    assert_promise_kept,
+    both_directions,
+)
 
 every_type = pytest.mark.parametrize("type_name", spec.TYPES)
 # In registers along and across rows, staged by a block and by a cluster, and split over blocks.
@@ -30,19 +34,6 @@ LAYOUTS = SHORT + LONG
 def assert_same_bits(first, second):
     for one, other in zip(first, second, strict=True):
         np.testing.assert_array_equal(calls.as_bytes(one), calls.as_bytes(other))
-
-
-def both_directions(kernels, case, dy, x, scale):
-    results = [kernels.forward(case)(x, scale), *kernels.gradient(case)(dy, x, scale)]
-    return [result for result in results if result is not None]
-
-
-def assert_contract(kernels, case, dy, x, scale):
-    y, dx, *dscale = both_directions(kernels, case, dy, x, scale)
-    assert reference.forward_error(y, x, case.attributes, scale) <= kernel_promise(case, "forward")
-    assert reference.gradient_error(dx, dy, x, case.attributes, scale) <= 1
-    for result in dscale:
-        assert reference.scale_gradient_error(result, dy, x, case.attributes, scale) <= 1
 
 
 def _table_rows(cases):
@@ -116,24 +107,6 @@ def test_a_row_ignores_its_neighbours(kernels, shape):
     x[:, :, 1::3], x[:, :, 2::3] = np.nan, 1e38
     alone = both_directions(kernels, Case("float32", x.shape, (1,)), dy, x, None)
     assert_same_bits(*([r[-1, :, 0].copy() for r in results] for results in (among_others, alone)))
-
-
-@every_type
-@pytest.mark.parametrize("shape", SHORT, ids=str)
-def test_every_element_and_scale_at_its_own_exponent(kernels, type_name, shape):
-    """x / d may underflow and dy * scale overflow on the way to a result that does neither."""
-    case = Case(type_name, shape, (1,), scale="each")
-    limits, rng = ml_dtypes.finfo(case.dtype), case.generator("exponents")
-    low, high = limits.minexp - limits.nmant, limits.maxexp - 1
-    for bounds in [(low, high), (low, low // 2), (high // 2, high), (low // 3, high // 3)]:
-        x, dy, scale = (
-            np.ldexp(rng.uniform(-1, 1, size), rng.integers(*span, size)).astype(case.dtype)
-            for size, span in [(shape, (low, high)), (shape, bounds), (shape[1], bounds)]
-        )
-        assert_contract(kernels, case, dy, x, scale)
-        for exponent in (-high // 4, 0, high // 4):
-            moderate = np.ldexp(rng.standard_normal(shape), exponent).astype(case.dtype)
-            assert_contract(kernels, case, dy, moderate, scale)
 
 
 @every_type

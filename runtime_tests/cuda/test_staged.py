@@ -7,12 +7,12 @@ import pytest
 
 from l2norm import spec
 from runtime_tests.cuda import calls, emulation
-from runtime_tests.cuda.test_kernels import assert_same_bits, both_directions
+from runtime_tests.cuda.test_kernels import assert_same_bits
 from runtime_tests.native import hosts
 from runtime_tests.parity import values
 from runtime_tests.parity.backends.cuda import Emulated
 from runtime_tests.parity.cases import SCALES, Case
-from runtime_tests.parity.measure import DIRECTIONS, assert_promise_kept
+from runtime_tests.parity.measure import DIRECTIONS, assert_promise_kept, both_directions
 
 every_type = pytest.mark.parametrize("type_name", spec.TYPES)
 # Each has more than one tile, and leaves its last tile part full.

@@ -78,3 +78,16 @@ def assert_promise_kept(backend, cases, direction, kinds=None):
     assert results
     broken = [result for result in results if not result.error <= result.allowed]
     assert not broken, f"{len(broken)} of {len(results)}:\n" + "\n".join(map(str, broken[:12]))
+
+
+def both_directions(kernels, case, dy, x, scale):
+    results = [kernels.forward(case)(x, scale), *kernels.gradient(case)(dy, x, scale)]
+    return [result for result in results if result is not None]
+
+
+def assert_contract(kernels, case, dy, x, scale):
+    y, dx, *dscale = both_directions(kernels, case, dy, x, scale)
+    assert reference.forward_error(y, x, case.attributes, scale) <= kernel_promise(case, "forward")
+    assert reference.gradient_error(dx, dy, x, case.attributes, scale) <= 1
+    for result in dscale:
+        assert reference.scale_gradient_error(result, dy, x, case.attributes, scale) <= 1

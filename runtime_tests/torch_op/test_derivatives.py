@@ -97,6 +97,15 @@ def test_transforms_agree_with_the_stock_chain(name):
     assert_close(TRANSFORMS[name](ours, x, scale), TRANSFORMS[name](stock, x, scale))
 
 
+def test_forward_mode_inside_a_compiled_function_keeps_its_tangent():
+    def tangent(f, x, direction):
+        return func.jvp(lambda x: f(x, 1) + x, (x,), (direction,))[1]
+
+    x, direction = (tensor.detach() for tensor in leaves((4, 3), (4, 3)))
+    compiled = torch.compile(tangent, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(ours, x, direction), tangent(stock, x, direction))
+
+
 def test_compiles_whole_with_dynamic_shapes_and_runs_both_ops():
     def model(f, x, scale):
         return f(f(x.sin(), (1, 3)), 1, scale)

@@ -93,6 +93,10 @@ def normalize(x: Tensor, scale: Tensor | None, attributes: Attributes) -> Tensor
     """`torch.ops.l2norm.normalize`, with less fixed cost."""
     if internals.is_plain(x, scale):
         return _differentiable(kernels.forward, x, scale, attributes)
+    if is_dynamo_compiling() and internals.is_in_forward_mode():
+        # The compiled graph enters forward mode unseen, so the op would drop the tangent there.
+        kernels.check_operands(x, scale, *attributes)
+        return formula.forward(x, scale, *attributes)
     if _is_better_fused(x):
         kernels.check_operands(x, scale, *attributes)
         return formula.forward_in_float64(x, scale, *attributes)

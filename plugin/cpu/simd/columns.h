@@ -177,8 +177,8 @@ class Columns {
         accumulate(chain, offset + i * inner + row, extent, scales[i], row);
       };
     };
-    Summation<typename Pass::Type, Pass::kMoments, kRun>::Across(block.count, begin, end, sums,
-                                                                 start, padded_end_);
+    Summation<typename Pass::Type, Pass::kMoments, kRun, Pass::kTight>::Across(
+        block.count, begin, end, sums, start, padded_end_);
   }
 
   static HWY_INLINE auto CarefulFactorsAt(const View& factors, int64_t row) {

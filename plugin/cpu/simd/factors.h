@@ -279,8 +279,8 @@ struct Factors {
   }
 
   // From the sums of magnitudes. Those of x wait in the place of the inverses.
-  HWY_INLINE void ComputeLevels(const Pass& pass, const BlockSums<kRows, Pass::kMoments>& sums,
-                                int64_t rows, const l2norm_problem& problem) {
+  HWY_INLINE void ComputeLevels(const BlockSums<kRows, Pass::kMoments>& sums, int64_t rows,
+                                const l2norm_problem& problem) {
     const Epsilons<Wide> epsilons = WideEpsilons(problem);
     const Wide epsilon =
         hn::Max(hn::Sqrt(epsilons.sum_epsilon), hn::Max(epsilons.min_norm, epsilons.norm_epsilon));
@@ -290,9 +290,11 @@ struct Factors {
       const Wide x_level = LevelOf(magnitudes + epsilon);
       hn::Store(x_level, kWide, careful[kXLevel] + first);
       if constexpr (Pass::kBackward) {
-        const Wide dy_level = LevelOf(hn::Load(kWide, sums.of[kDot].sum + first));
+        const Wide sizes = hn::Load(kWide, sums.of[kDot].sum + first);
+        const Wide dy_level = Pass::kScaled ? RootLevelOf(sizes) : LevelOf(sizes);
+        const Exponents exponents = ExponentOf(dy_level);
         hn::Store(dy_level, kWide, careful[kDyLevel] + first);
-        hn::Store(UndoingRoot(x_level, dy_level, hn::Set(kWide, pass.scale_level)), kWide,
+        hn::Store(UndoingRoot(x_level, Pass::kScaled ? exponents + exponents : exponents), kWide,
                   careful[kUndoingRoot] + first);
       }
     }

@@ -110,7 +110,7 @@ class Kernel {
     if constexpr (Pass::kWidens) {
       factors.ComputeWidened(sums, block.count, call_.problem);
     } else {
-      factors.ComputeLevels(layout_.pass(), sums, block.count, call_.problem);
+      factors.ComputeLevels(sums, block.count, call_.problem);
       layout_.MeasureLevelled(block, factors.From(0), sums);
       factors.ComputeLevelled(sums, block.count, call_.problem);
     }

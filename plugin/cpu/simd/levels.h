@@ -1,4 +1,4 @@
-// The careful path of float64, which has no wider type. A row's x and dy, and the scale, are each
+// The careful path of float64, which has no wider type. A row's x and its dy * scale are each
 // multiplied by a level: a power of two that brings them to where nothing leaves the range.
 #ifndef L2NORM_CPU_SIMD_LEVELS_H_
 #define L2NORM_CPU_SIMD_LEVELS_H_
@@ -35,18 +35,28 @@ HWY_INLINE Wide LevelOf(Wide magnitudes) {
   return PowerOfTwo(hn::AndNot(hn::Set(kExponentTag, 1), exponents));
 }
 
-// Multiplying by this twice turns the levelled dx into dx. Its square may be out of range.
-HWY_INLINE Wide UndoingRoot(Wide x_level, Wide dy_level, Wide scale_level) {
-  return PowerOfTwo(
-      hn::ShiftRight<1>(ExponentOf(x_level) - ExponentOf(dy_level) - ExponentOf(scale_level)));
+// dy * scale may be out of range, and so may its level. Both are handled through their roots.
+// This is sqrt(|a * b|) to within a factor of two, or too large for a subnormal number.
+HWY_INLINE Wide RoughRoot(Wide a, Wide b) {
+  const auto halved = [](Wide values) L2NORM_INLINE_LAMBDA {
+    return hn::ShiftRight<1>(hn::BitCast(hn::ScalableTag<uint64_t>(), hn::Abs(values)));
+  };
+  const auto is_zero = hn::Or(a == hn::Zero(kWide), b == hn::Zero(kWide));
+  return hn::IfThenZeroElse(is_zero, hn::BitCast(kWide, halved(a) + halved(b)));
 }
 
-HWY_NOINLINE inline double LevelOf(const Unaligned<double>* values, int64_t count) {
-  Wide magnitudes = hn::Zero(kWide);
-  Lanes<double>::ForEach(0, count, [&](int64_t i, auto extent) L2NORM_INLINE_LAMBDA {
-    magnitudes += hn::Abs(Lanes<double>::Load(values + i, extent));
-  });
-  return hn::GetLane(LevelOf(hn::SumOfLanes(kWide, magnitudes)));
+// Brings a sum of roots to about 1.
+HWY_INLINE Wide RootLevelOf(Wide roots) { return PowerOfTwo(hn::Neg(ExponentOf(hn::Abs(roots)))); }
+
+// a * b * root^2, in an order in which no step overflows.
+HWY_INLINE Wide LevelledProduct(Wide a, Wide b, Wide root) {
+  const auto a_is_less = hn::Abs(a) < hn::Abs(b);
+  return hn::IfThenElse(a_is_less, a, b) * root * hn::IfThenElse(a_is_less, b, a) * root;
+}
+
+// Multiplying by this twice turns the levelled dx into dx. Its square may be out of range.
+HWY_INLINE Wide UndoingRoot(Wide x_level, Exponents upstream_level) {
+  return PowerOfTwo(hn::ShiftRight<1>(ExponentOf(x_level) - upstream_level));
 }
 
 }  // namespace l2norm::cpu::L2NORM_ISA

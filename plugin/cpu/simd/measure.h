@@ -48,9 +48,9 @@ HWY_NOINLINE void MergeSegment(int64_t segment, int64_t rows,
   }
 }
 
-// Takes kMoments sums of each row, in runs of kTerms. With kExactLanes, adding up a contiguous
-// row's lanes rounds only once.
-template <class T, int kMoments, int64_t kTerms, bool kExactLanes = false>
+// Takes kMoments sums of each row, in runs of kTerms. kTight is for a result with no rounding to
+// spare: a float32 term then meets four, and adding up a row's float64 lanes rounds only once.
+template <class T, int kMoments, int64_t kTerms, bool kTight = false>
 class Summation {
  public:
   using Io = Lanes<T>;
@@ -73,31 +73,40 @@ class Summation {
   }
 
   // Short contiguous rows advance together, a vector of each at a time, and so share one loop.
+  // They have at most one run in float64, and half a run in the other types.
   template <class Accumulate>
   static HWY_INLINE Totals Abreast(int64_t rows, int64_t length, const Accumulate& accumulate) {
-    Totals totals;
-    for (Wide& total : totals.of) total = hn::Zero(kWide);
-    for (int64_t begin = 0; begin < length; begin += kRun / 2) {
-      Chain chains[kWideLanes];
+    const auto half_runs = [&](int64_t begin, int64_t end) L2NORM_INLINE_LAMBDA {
+      std::array<Chain, kWideLanes> chains;
       for (Chain& chain : chains) chain = Empty();
-      const auto advance = [&](int64_t position, auto extent) L2NORM_INLINE_LAMBDA {
+      Io::ForEach(begin, end, [&](int64_t position, auto extent) L2NORM_INLINE_LAMBDA {
         HWY_UNROLL(8)
         for (int64_t row = 0; row < kWideLanes; ++row) {
           accumulate(chains[row], std::min(row, rows - 1), position, extent);
         }
-      };
-      Io::ForEach(begin, std::min(length, begin + kRun / 2), advance);
-      HWY_UNROLL(3)
-      for (int m = 0; m < kMoments; ++m) {
-        totals.of[m] += SumEachChain([&](int64_t row) { return chains[row].of[m]; });
+      });
+      return chains;
+    };
+    const int64_t middle = kIsDouble ? std::min(length, kRun / 2) : length;
+    const auto first = half_runs(0, middle);
+    const auto second = half_runs(middle, length);
+    Totals totals;
+    HWY_UNROLL(3)
+    for (int m = 0; m < kMoments; ++m) {
+      if constexpr (kIsDouble) {
+        Wide lanes[kWideLanes];
+        for (int64_t i = 0; i < kWideLanes; ++i) lanes[i] = first[i].of[m] + second[i].of[m];
+        totals.of[m] = SumLanes(lanes, hn::Zero(kWide));
+      } else {
+        totals.of[m] = SumEachChain([&](int64_t row) { return first[row].of[m]; });
       }
     }
     return totals;
   }
 
-  // Short contiguous rows in float32, four at a time and in parts of four vectors. A part rounds
-  // three times, and FourSums twice. Here accumulate(chain, start, position, extent) is given the
-  // row's start in place of its number.
+  // Short contiguous rows in float32, four at a time and in parts of four vectors. A part of more
+  // than two rounds three times. Here accumulate(chain, start, position, extent) is given the row's
+  // start in place of its number.
   template <class Sums, class Accumulate>
   static HWY_INLINE void InFours(int64_t rows, int64_t length, Sums& sums,
                                  const Accumulate& accumulate) {
@@ -122,8 +131,10 @@ class Summation {
             return Part<decltype(vectors)::value>(start + i * pitch, begin, extent, accumulate);
           };
           const Chain parts[] = {part(0), part(1), part(2), part(3)};
+          constexpr int kRoundings = kTight && decltype(vectors)::value > 2 ? 1 : 2;
           for (int m = 0; m < kMoments; ++m) {
-            totals[m].Add(parts[0].of[m], parts[1].of[m], parts[2].of[m], parts[3].of[m]);
+            totals[m].template Add<kRoundings>(parts[0].of[m], parts[1].of[m], parts[2].of[m],
+                                               parts[3].of[m]);
           }
         };
         with_vectors([&](auto vectors)
@@ -150,6 +161,7 @@ class Summation {
   static HWY_INLINE Totals InTurn(int64_t rows, int64_t begin, int64_t end,
                                   const Accumulate& accumulate) {
     Wide lanes[kMoments][kWideLanes];
+    Wide excesses[kMoments][kWideLanes];
     HWY_UNROLL(1)
     for (int64_t row = 0; row < kWideLanes; ++row) {
       RunningSum<typename Io::Work> sums[kMoments];
@@ -162,12 +174,14 @@ class Summation {
         for (; first + kRun <= end; first += kRun) add_run(first, kRun);
         if (first < end) add_run(first, end - first);
       }
-      for (int m = 0; m < kMoments; ++m) lanes[m][row] = sums[m].lanes();
+      for (int m = 0; m < kMoments; ++m) {
+        lanes[m][row] = sums[m].lanes();
+        excesses[m][row] = sums[m].excess();
+      }
     }
     Totals totals;
-    for (int m = 0; m < kMoments; ++m) {
-      totals.of[m] = kExactLanes ? SumEachVectorExactly(lanes[m]) : SumEachVector(lanes[m]);
-    }
+    for (int m = 0; m < kMoments; ++m)
+      totals.of[m] = SumLanes(lanes[m], SumEachVector(excesses[m]));
     return totals;
   }
 
@@ -182,24 +196,27 @@ class Summation {
       const auto accumulate = start(begin, terms);
       const int64_t lanes = begin + terms <= padded_end ? hwy::RoundUpTo(rows, Io::kCount) : rows;
       Io::ForEach(0, lanes, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
-        Chain even = Empty();
-        Chain odd = even;
+        std::array<Chain, kChains> chains;
+        for (Chain& chain : chains) chain = Empty();
         if constexpr (std::is_integral_v<decltype(extent)> && !kHasMasks) {
-          // Not unrolled, because each load is long.
+          // Not unrolled, because each load is long. Turning the chains leaves their total as it
+          // is.
           HWY_UNROLL(1)
           for (int64_t i = 0; i < terms; ++i) {
-            accumulate(even, row, i, extent);
-            std::swap(even, odd);
+            accumulate(chains[0], row, i, extent);
+            for (int turn = 1; turn < kChains; ++turn) std::swap(chains[turn - 1], chains[turn]);
           }
         } else {
           HWY_UNROLL(8)
           for (int64_t i = 0; i < kTerms; ++i) {
             if (i >= terms) break;
-            accumulate(i % 2 == 0 ? even : odd, row, i, extent);
+            accumulate(chains[i % kChains], row, i, extent);
           }
         }
         for (int m = 0; m < kMoments; ++m) {
-          AddLanewise(even.of[m] + odd.of[m], sums.of[m].sum + row, sums.of[m].excess + row);
+          for (int i = 2; i < kChains; ++i) chains[i - 2].of[m] += chains[i].of[m];
+          AddLanewise(chains[0].of[m] + chains[1].of[m], sums.of[m].sum + row,
+                      sums.of[m].excess + row);
         }
       });
     };
@@ -208,7 +225,13 @@ class Summation {
   }
 
  private:
+  static constexpr bool kIsDouble = std::is_same_v<T, double>;
   static constexpr int64_t kRun = kTerms * Io::kCount;
+  static constexpr int kChains = kTight && !kIsDouble ? 4 : 2;  // in a run
+
+  static HWY_INLINE Wide SumLanes(const Wide* rows, Wide excess) {
+    return kTight && kIsDouble ? SumEachVectorExactly(rows, excess) : SumEachVector(rows);
+  }
 
   static HWY_INLINE Chain Empty() {
     Chain chain;
@@ -232,6 +255,16 @@ class Summation {
   template <class Accumulate>
   static HWY_INLINE Chain Run(int64_t row, int64_t begin, int64_t count,
                               const Accumulate& accumulate) {
+    if (kChains == 2 || count <= kRun / 2) return TwoChains(row, begin, count, accumulate);
+    Chain run = TwoChains(row, begin, kRun / 2, accumulate);
+    const Chain rest = TwoChains(row, begin + kRun / 2, count - kRun / 2, accumulate);
+    for (int m = 0; m < kMoments; ++m) run.of[m] += rest.of[m];
+    return run;
+  }
+
+  template <class Accumulate>
+  static HWY_INLINE Chain TwoChains(int64_t row, int64_t begin, int64_t count,
+                                    const Accumulate& accumulate) {
     Chain even = Empty();
     Chain odd = even;
     int64_t i = 0;

@@ -50,6 +50,7 @@ struct Pass {
   static constexpr bool kBackward = kIsBackward;
   static constexpr bool kScaled = kIsScaled;
   static constexpr bool kWidens = sizeof(Work) == 4;
+  static constexpr bool kTight = !kBackward && sizeof(T) > 2;  // see Summation
   static constexpr int kMoments = kBackward ? 2 : 1;
   static constexpr int kCarefulFactors =
       kWidens ? kMoments : 1 + (kBackward ? kUndoingRoot : kXLevel);
@@ -61,7 +62,6 @@ struct Pass {
   const Element* scale;
   Element* out;
   int64_t scale_stride;
-  double scale_level = 1;
   bool is_large;
   bool may_stream;
 
@@ -76,11 +76,7 @@ struct Pass {
         // Streaming regroups lanes by address, which would change how dS is summed. It needs
         // aligned elements, and saves nothing on an output that was just read as an input.
         may_stream(HWY_ARCH_X86 && is_large && call.dscale == nullptr && out != x && out != dy &&
-                   reinterpret_cast<uintptr_t>(out) % sizeof(T) == 0) {
-    if constexpr (!kWidens && kBackward && kScaled) {
-      scale_level = LevelOf(scale, call.problem.scale_count);
-    }
-  }
+                   reinterpret_cast<uintptr_t>(out) % sizeof(T) == 0) {}
 
   static HWY_INLINE Vector Zero() { return hn::Zero(Io::kTag); }
 
@@ -110,7 +106,10 @@ struct Pass {
       Accumulate(moments, at, extent, scales, convert);
     } else {
       moments.of[kSquares] += hn::Abs(Io::Load(x + at, extent));
-      if constexpr (kBackward) moments.of[kDot] += hn::Abs(Io::Load(dy + at, extent));
+      if constexpr (kBackward) {
+        const Wide upstream = Io::Load(dy + at, extent);
+        moments.of[kDot] += kScaled ? RoughRoot(upstream, scales) : hn::Abs(upstream);
+      }
     }
   }
 
@@ -209,8 +208,9 @@ struct Pass {
 
  private:
   template <class Factor>
-  HWY_INLINE Wide Levelled(Wide upstream, Wide scales, const Factor& factor) const {
-    return Scaled(upstream * factor(kDyLevel, 0), scales * hn::Set(kWide, scale_level));
+  static HWY_INLINE Wide Levelled(Wide upstream, Wide scales, const Factor& factor) {
+    const Wide level = factor(kDyLevel, 0);
+    return kScaled ? LevelledProduct(upstream, scales, level) : upstream * level;
   }
 
   template <class Values>

@@ -185,7 +185,8 @@ class Rows {
   using Vector = typename Pass::Vector;
   using Loops =
       Summation<typename Pass::Type, Pass::kMoments,
-                sizeof(Element) == 2 && !Pass::kBackward ? kCoarseRunTerms : kRunTerms<Work>>;
+                sizeof(Element) == 2 && !Pass::kBackward ? kCoarseRunTerms : kRunTerms<Work>,
+                Pass::kTight>;
   static constexpr bool kCanJoin = Io::kCount >= 8 && !Pass::kScaled;
   static constexpr int64_t kJoinedLength = Pass::kBackward ? 128 : 256;
   // An output this large would leave the cache before it is read.

@@ -3,14 +3,16 @@
 #ifndef L2NORM_CPU_SIMD_SUMS_H_
 #define L2NORM_CPU_SIMD_SUMS_H_
 
+#include <array>
+
 #include "cpu/compensated_sum.h"
 #include "cpu/simd/lanes.h"
 
 namespace l2norm::cpu::L2NORM_ISA {
 
-// Terms in a run. Eight terms, summed as two chains, are rounded five times. That costs y at most
-// 2.5 ULP, and rounding 1/d and the product adds 1.5. Float64 runs are shorter, because there the
-// formula's own roundings count too.
+// Terms in a run. For a float32 y, none may meet more than four roundings. They cost y 2 ULP,
+// rounding 1/d adds one, and so does the product where it lands just past a power of two. Float64
+// runs are shorter, because there the formula's own roundings count too.
 template <class Work>
 inline constexpr int64_t kRunTerms = sizeof(Work) == 4 ? 8 : 4;
 // For a 16-bit y, whose own rounding is thousands of times larger than the sum's.
@@ -43,6 +45,7 @@ class RunningSum {
   }
 
   HWY_INLINE Wide lanes() const { return sum_; }
+  HWY_INLINE Wide excess() const { return excess_; }
 
  private:
   Wide sum_ = hn::Zero(kWide);
@@ -96,50 +99,42 @@ HWY_INLINE Wide SumEachVector(const Wide* rows, Wide& errors) {
   }
 }
 
-HWY_INLINE Wide SumEachVectorExactly(const Wide* rows) {
+// Each row's sum less its `excess`, rounded once.
+HWY_INLINE Wide SumEachVectorExactly(const Wide* rows, Wide excess) {
   Wide errors;
   const Wide sums = SumEachVector<kWideLanes>(rows, errors);
-  return sums + errors;
+  return sums + (errors - excess);
 }
 
-// As SumEachVector, for vectors that each hold half a run. That leaves float32 one rounding to
+// As SumEachVector, for float32 vectors that each hold half a run. That leaves one rounding to
 // spend, so pairs of lanes are added before they are widened, which halves the conversions.
 template <class ChainOf>
 HWY_INLINE Wide SumEachChain(const ChainOf& chain_of) {
-  using Vector = decltype(chain_of(0));
-  Wide rows[kWideLanes];
-  if constexpr (sizeof(hn::TFromV<Vector>) == 4) {
-    const hn::DFromV<Vector> tag;
-    for (int64_t pair = 0; pair < kWideLanes / 2; ++pair) {
-      const Vector low = chain_of(2 * pair);
-      const Vector high = chain_of(2 * pair + 1);
-      const Vector both =
-          hn::ConcatLowerLower(tag, high, low) + hn::ConcatUpperUpper(tag, high, low);
-      rows[pair] = hn::PromoteEvenTo(kWide, both) + hn::PromoteOddTo(kWide, both);
-    }
-    return SumEachVector<kWideLanes / 2>(rows);
-  } else {
-    for (int64_t row = 0; row < kWideLanes; ++row) rows[row] = chain_of(row);
-    return SumEachVector(rows);
+  constexpr auto kTag = Lanes<float>::kTag;
+  Wide rows[kWideLanes / 2];
+  for (int64_t pair = 0; pair < kWideLanes / 2; ++pair) {
+    const auto low = chain_of(2 * pair);
+    const auto high = chain_of(2 * pair + 1);
+    const auto both = hn::ConcatLowerLower(kTag, high, low) + hn::ConcatUpperUpper(kTag, high, low);
+    rows[pair] = hn::PromoteEvenTo(kWide, both) + hn::PromoteOddTo(kWide, both);
   }
+  return SumEachVector<kWideLanes / 2>(rows);
 }
 
-// The sums of four contiguous rows, which are taken together. The lanes of each 16 bytes are added
-// in float32, which rounds twice, and the rest in float64.
+// The sums of four contiguous rows, which are taken together. Their lanes are added in float32
+// for kRoundings steps, which is one or two, and from there on in float64.
 class FourSums {
  public:
   using Vector = Lanes<float>::Vector;
 
+  template <int kRoundings>
   HWY_INLINE void Add(Vector a, Vector b, Vector c, Vector d) {
-    const Vector both = Fold<double>(Fold<float>(a, b), Fold<float>(c, d));
-    const Wide lower = hn::PromoteLowerTo(kWide, both);
-    const Wide upper = hn::PromoteUpperTo(kWide, both);
-    if constexpr (kWideLanes == 2) {
-      lower_ += lower;
-      upper_ += upper;
-    } else {
-      lower_ += lower + upper;
-    }
+    const auto [first, second] = Interleaved<float>(a, b);
+    const auto [third, fourth] = Interleaved<float>(c, d);
+    const auto [lower, upper] = Interleaved<double>(first + second, third + fourth);
+    if constexpr (kRoundings == 2) return AddWidened(lower + upper);
+    AddWidened(lower);
+    AddWidened(upper);
   }
 
   template <int64_t kLanes = kWideLanes>
@@ -154,14 +149,26 @@ class FourSums {
   }
 
  private:
-  // In each 16 bytes, adds a's halves and b's, and interleaves the results in units of a Unit.
+  // The lower halves of each 16 bytes of a and b, and the upper halves, in units of a Unit.
   template <class Unit>
-  static HWY_INLINE Vector Fold(Vector a, Vector b) {
+  static HWY_INLINE std::array<Vector, 2> Interleaved(Vector a, Vector b) {
     const hn::ScalableTag<Unit> units;
     const auto first = hn::BitCast(units, a);
     const auto second = hn::BitCast(units, b);
-    return hn::BitCast(Lanes<float>::kTag, hn::InterleaveLower(units, first, second)) +
-           hn::BitCast(Lanes<float>::kTag, hn::InterleaveUpper(units, first, second));
+    return {hn::BitCast(Lanes<float>::kTag, hn::InterleaveLower(units, first, second)),
+            hn::BitCast(Lanes<float>::kTag, hn::InterleaveUpper(units, first, second))};
+  }
+
+  // Each 16 bytes hold a term of each row.
+  HWY_INLINE void AddWidened(Vector terms) {
+    const Wide lower = hn::PromoteLowerTo(kWide, terms);
+    const Wide upper = hn::PromoteUpperTo(kWide, terms);
+    if constexpr (kWideLanes == 2) {
+      lower_ += lower;
+      upper_ += upper;
+    } else {
+      lower_ += lower + upper;
+    }
   }
 
   // Adding to minus zero changes nothing, so the compiler leaves out the first addition.
