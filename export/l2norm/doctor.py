@@ -1,14 +1,14 @@
 """What this machine can run, and the fix for what it cannot."""
 
 import platform
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib import metadata
 from typing import Literal
 
-from packaging.requirements import Requirement
-
 from l2norm import trt
+from l2norm.extras import install_command, requirements
 from l2norm.native import cpu, cuda
 
 # "missing" is an optional part; "broken" is one that is installed and does not work.
@@ -39,8 +39,7 @@ def examine() -> list[Finding]:
         _onnx_runtime(),
         _extra("PyTorch export", "torch"),
         _training_api(),
-        *_cuda(),
-        *_tensorrt(),
+        *([] if sys.platform == "darwin" else [*_cuda(), *_tensorrt()]),  # macOS has no CUDA.
     ]
 
 
@@ -51,15 +50,11 @@ def _version(distribution: str) -> str | None:
         return None
 
 
-def _install(extra: str) -> str:
-    return f'pip install ".[{extra}]" in the l2norm checkout'
-
-
 def _cpu_kernels() -> Finding:
     try:
         default, *others = cpu.instruction_sets()
     except (OSError, ValueError) as error:
-        return Finding("CPU kernels", "broken", str(error), _install("cpu"))
+        return Finding("CPU kernels", "broken", str(error), "reinstall l2norm with pip")
     return Finding(
         "CPU kernels", "ok", default + (f" (also {', '.join(others)})" if others else "")
     )
@@ -70,9 +65,9 @@ def _onnx_runtime() -> Finding:
     names = sorted(set(metadata.packages_distributions().get("onnxruntime", ())))
     found = ", ".join(f"{name} {_version(name)}" for name in names)
     if not names:
-        return Finding(part, "missing", "not installed", _install("cpu"))
+        return Finding(part, "missing", "not installed", install_command("cpu"))
     extra = _ONNX_RUNTIMES.get(names[-1], "cpu")
-    reinstall = f"pip uninstall -y {' '.join(names)} && {_install(extra)}"
+    reinstall = f"pip uninstall -y {' '.join(names)}, and then {install_command(extra)}"
     if len(names) > 1:
         return Finding(part, "broken", f"{found} overwrite each other's files", reinstall)
     try:
@@ -103,22 +98,21 @@ def _run_one_node() -> list[str]:
 
 def _extra(part: str, extra: str) -> Finding:
     """The packages of one of our extras, against the versions that it asks for."""
-    requirements = map(Requirement, metadata.requires("l2norm") or ())
-    wanted = [r for r in requirements if r.marker and r.marker.evaluate({"extra": extra})]
+    fix = install_command(extra)
     status: Status = "ok"
     found = []
-    for requirement in wanted:
+    for requirement in requirements(extra):
         if not (version := _version(requirement.name)):
-            return Finding(part, "missing", f"{requirement.name} is not installed", _install(extra))
+            return Finding(part, "missing", f"{requirement.name} is not installed", fix)
         found.append(f"{requirement.name} {version}")
         if not requirement.specifier.contains(version, prereleases=True):
             status, found[-1] = "broken", f"{found[-1]} (needs {requirement.specifier})"
-    return Finding(part, status, ", ".join(found), "" if status == "ok" else _install(extra))
+    return Finding(part, status, ", ".join(found), "" if status == "ok" else fix)
 
 
 def _training_api() -> Finding:
     finding = _extra("ONNX Runtime training API", "train")
-    fix = f"in an environment of its own, with Python 3.12 or older: {finding.fix}"
+    fix = "install l2norm's 'train' extra in an environment of its own, with Python 3.12 or older"
     return replace(finding, fix=fix) if finding.fix else finding
 
 
@@ -128,7 +122,10 @@ def _cuda() -> Iterator[Finding]:
     elif (obstacle := cuda.why_unavailable()) == cuda.NO_GPU:
         yield Finding("CUDA kernels", "missing", "built, but there is no GPU", _NEEDS_A_GPU)
     elif obstacle:
-        fix = "update NVIDIA's driver, or reinstall l2norm with CUDAARCHS set for this GPU"
+        fix = (
+            "update NVIDIA's driver, or install l2norm from source, with an nvcc that is no newer "
+            "than the driver and with CUDAARCHS set for this GPU"
+        )
         yield Finding("CUDA kernels", "broken", f"built, but cannot run: {obstacle}", fix)
     else:
         yield Finding("CUDA kernels", "ok", "built for this GPU and driver")
@@ -141,7 +138,7 @@ def _cuda() -> Iterator[Finding]:
 
 def _tensorrt() -> Iterator[Finding]:
     if not (version := trt.installed()):
-        yield Finding("TensorRT", "missing", "not installed", _install("tensorrt"))
+        yield Finding("TensorRT", "missing", "not installed", install_command("tensorrt"))
     elif obstacle := trt.why_unavailable():
         yield Finding("TensorRT", "ok", f"{version}; engines cannot run here: {obstacle}")
     else:

@@ -35,7 +35,9 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
+        from l2norm.extras import install_command
+
         raise MissingExtraError(
             f"the package {error.name!r} is not installed. It comes with l2norm's {extra!r} "
-            f'extra: run pip install ".[{extra}]" in the l2norm checkout'
+            f"extra: run {install_command(extra)}"
         ) from error

@@ -1,10 +1,12 @@
+import sys
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 import pytest
 
-from l2norm import doctor, spec
+from l2norm import doctor, extras, spec
 from l2norm.cli import app
 from l2norm.native import cuda
 from runtime_tests.cli.running import chain, error_of, run, run_json, run_process, write
@@ -113,20 +115,24 @@ def test_a_bad_model_gets_one_message(command, contents, cause):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "package", "extra"),
+    ("arguments", "package", "remedy"),
     [
-        (["export", "model.pt2", "-o", "out.onnx"], "torch", "[torch]"),
-        (["demo"], "torch", "[torch]"),
-        (["verify", "in.onnx"], "onnxruntime", "[cpu]"),
+        (
+            ["export", "model.pt2", "-o", "out.onnx"],
+            "torch",
+            'pip install "torch>=2.11" "onnxscript>=0.7"',
+        ),
+        (["demo"], "torch", 'pip install "torch>=2.11" "onnxscript>=0.7"'),
+        (["verify", "in.onnx"], "onnxruntime", 'pip install "onnxruntime>=1.19.2"'),
     ],
 )
-def test_a_missing_extra_gets_one_message(arguments, package, extra):
+def test_a_missing_extra_gets_one_message(arguments, package, remedy):
     write("in.onnx")
     result = run_process(*arguments, hidden=(package,))
     assert result.returncode == 2
     (line,) = result.stderr.splitlines()
     assert package in line
-    assert extra in line
+    assert line.endswith(remedy)
 
 
 def test_fuse_needs_no_runtime():
@@ -168,7 +174,19 @@ def test_doctor_finds_two_onnx_runtimes(monkeypatch):
     both = {"onnxruntime": ["onnxruntime", "onnxruntime-gpu"]}
     monkeypatch.setattr(metadata, "packages_distributions", lambda: both)
     fix = findings(status=1)["ONNX Runtime"]["fix"]
-    assert 'pip uninstall -y onnxruntime onnxruntime-gpu && pip install ".[gpu]"' in fix
+    assert "pip uninstall -y onnxruntime onnxruntime-gpu, and then" in fix
+    assert fix.endswith('pip install "onnxruntime-gpu>=1.19.2"')
+
+
+def test_doctor_offers_no_cuda_on_macos(monkeypatch):
+    monkeypatch.setattr(doctor, "sys", SimpleNamespace(platform="darwin"))
+    assert list(findings())[-1] == "ONNX Runtime training API"
+
+
+def test_an_extra_leaves_out_what_the_platform_needs_anyway(monkeypatch):
+    needs = [f"numpy>=2; sys_platform == '{sys.platform}'", "torch>=2.11; extra == 'torch'"]
+    monkeypatch.setattr(metadata, "requires", lambda _: needs)
+    assert extras.install_command("torch") == 'pip install "torch>=2.11"'
 
 
 def test_doctor_finds_a_pytorch_that_is_too_old(monkeypatch):

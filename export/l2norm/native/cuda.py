@@ -13,8 +13,8 @@ from l2norm.native import Problem, check, find_library, require_library
 
 NO_GPU = "no NVIDIA GPU with a working driver was found"
 REMEDY = (
-    "It is built when the CUDA toolkit's nvcc, 12.0 or later, is on PATH: "
-    "install the toolkit, then reinstall l2norm with pip."
+    "It comes with the wheel for Linux x86-64. Elsewhere, install l2norm from source, "
+    "with the CUDA toolkit's nvcc, 12.0 or later, on PATH."
 )
 
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"

@@ -11,7 +11,7 @@ from l2norm.errors import needs_extra
 from l2norm.native import cuda, find_library, require_library
 
 LIBRARY_REMEDY = (
-    "It is built with nvcc and TensorRT's headers: "
+    "It is built from source, with nvcc and TensorRT's headers: "
     "pip install . -C cmake.define.TENSORRT_INCLUDE_DIR=FOLDER"
 )
 
@@ -31,7 +31,8 @@ def tensorrt() -> Any:
         module = import_module(_module_name() or _MODULES[0])
     if module.__name__ == "tensorrt_rtx" and sys.platform == "linux":
         # Without it the parser aborts the process: see plugin/tensorrt/CMakeLists.txt.
-        ctypes.CDLL(str(require_library("l2norm_rtx_alias", "Reinstall without L2NORM_CUDA=OFF.")))
+        remedy = "Install l2norm from source, without L2NORM_CUDA=OFF."
+        ctypes.CDLL(str(require_library("l2norm_rtx_alias", remedy)))
     return module
 
 

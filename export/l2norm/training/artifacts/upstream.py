@@ -23,8 +23,8 @@ from l2norm.errors import L2NormError, MissingExtraError
 if not importlib.util.find_spec("onnxruntime.training"):
     raise MissingExtraError(
         "generate_artifacts needs onnxruntime-training-cpu, which shares its import name with the "
-        'installed onnxruntime: run pip install ".[train]" in the l2norm checkout, in an '
-        "environment of its own. l2norm.training.export_step works with this one"
+        "installed onnxruntime: install l2norm with its 'train' extra in an environment of its "
+        "own. l2norm.training.export_step works with this one"
     )
 
 from onnxruntime import SessionOptions
