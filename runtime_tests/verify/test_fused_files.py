@@ -295,3 +295,11 @@ def test_the_stored_file_against_itself_unfused():
     stored = onnx.load(Path(__file__).parents[1] / "stored/v1/fused.onnx")
     assert_proven(verified(stored, l2norm.unfuse(stored)))
     assert_proven(verified(stored, stored))
+
+
+def test_a_tensor_that_is_normalised_twice_and_scaled_once(monkeypatch):
+    again = "n = ReduceL2<axes = [-1]>(x) d = Max(n, y_g) z = Div(x, d)"
+    original = parse(f"{chain()} {again}", y="T[n, 6, 8] y, T[n, 6, 8] z")
+    assert not failures(verified(fused(original), original))
+    plant(monkeypatch, factor=2)
+    assert_node_differs(verified(fused(original), original))

@@ -97,6 +97,14 @@ def candidates(model: ir.Model, original: ir.Model | None) -> tuple[list[Candida
     if original is None:
         return ours, []
     theirs = [Candidate(n, _copied_from(x)) for n in all_nodes(original) if (x := _normalised(n))]
+    if any(candidate.node.op_type == spec.SCALED_FORWARD for candidate in ours):
+        # A tensor that was normalised twice now has one quotient, which a scale shares with others.
+        theirs += [
+            Candidate(reader, *quotient.operands)
+            for quotient in theirs
+            for reader in quotient.ends[-1].consumers()
+            if reader.op_type in ("Div", "Mul") and reader.graph is quotient.node.graph
+        ]
     our_dots, their_dots = _dots(model), _dots(original)
     for unchanged in our_dots.keys() & their_dots.keys():
         if our_dots.pop(unchanged).node.op_type != spec.COSINE:
