@@ -139,8 +139,10 @@ def _cuda() -> Iterator[Finding]:
 def _tensorrt() -> Iterator[Finding]:
     if not (version := trt.installed()):
         yield Finding("TensorRT", "missing", "not installed", install_command("tensorrt"))
-    elif obstacle := trt.why_unavailable():
+    elif obstacle := trt.why_unavailable(plugin=False):
         yield Finding("TensorRT", "ok", f"{version}; engines cannot run here: {obstacle}")
+    elif trt.why_unavailable():
+        yield Finding("TensorRT", "ok", f"{version}; only engines without our plugin can run here")
     else:
         yield Finding("TensorRT", "ok", version)
     if trt.has_library():

@@ -13,6 +13,7 @@ from l2norm.native import cuda
 from l2norm.trt import building, choice
 from l2norm.trt.network import Engine
 from l2norm.trt.routes import Route
+from l2norm.verify import backends
 from runtime_tests.cli import running as cli
 from runtime_tests.cli.conftest import in_an_empty_folder  # noqa: F401
 from runtime_tests.trt.models import MODELS
@@ -77,6 +78,22 @@ def test_the_command_says_what_it_chose_and_why_and_what_the_engine_needs():
         {"the plugin": 1},
     ]
     assert not report["needs_plugin"]
+
+
+def test_a_gpu_that_cannot_run_our_kernels_gets_standard_layers(monkeypatch):
+    """As with the Windows wheel, or with a driver that is older than the Linux wheel's CUDA."""
+    monkeypatch.setattr(cuda, "devices", lambda: [cuda.Device("a GPU", (8, 9))])
+    monkeypatch.setattr(cuda, "why_unavailable", lambda: "the driver is too old")
+    path = cli.write_fused("x.onnx", cli.chain("x", "y"), "(float[2, 8] x) => (float[2, 8] y)")
+    built = building.build(path, STATIC)
+    assert [attempt.routes for attempt in built.attempts] == [{"standard layers": 1}]
+    assert "the driver is too old" in built.reason
+    assert building.build(path, STATIC, plugin=True).engine.plugin_layers == 1
+
+    available, missing = backends.at_hand()
+    assert "TensorRT, standard layers" in available
+    assert missing["TensorRT"] == "the driver is too old"
+    assert "only engines without our plugin" in cli.run("doctor", status=1).stdout
 
 
 def test_engines_that_would_be_described_alike_share_a_line():

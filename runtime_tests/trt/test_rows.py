@@ -38,7 +38,7 @@ def stand_in(monkeypatch):
         return SimpleNamespace(run=run, bind=lambda feeds: lambda: run(feeds))
 
     monkeypatch.setattr(cuda, "devices", list)
-    monkeypatch.setattr(trt, "why_unavailable", lambda: None)
+    monkeypatch.setattr(trt, "why_unavailable", lambda plugin=True: None)
     monkeypatch.setattr(building, "compile_model", compile_and_keep_the_graph)
     monkeypatch.setattr(building, "load_engine", lambda data: data)
     monkeypatch.setattr(building, "Runner", runner)

@@ -110,7 +110,7 @@ def compare_model(
             ("TensorRT, standard layers", fused, False),
             ("TensorRT, plugin", fused, True),
         )
-        for name, file, plugin in () if trt.why_unavailable() else engines:
+        for name, file, plugin in () if trt.why_unavailable(plugin=False) else engines:
             try:
                 runner = trt.runner_for(file.path, fitted := file.fit(feeds), plugin=plugin)
                 results, runs[name] = runner.run(fitted), runner.bind(fitted)

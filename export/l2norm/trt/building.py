@@ -116,6 +116,9 @@ def build(
         if on_progress and not on_progress("Reading the model", 0, 0):
             raise L2NormError("the build was stopped")
         if any(route.is_plugin for route in plan):
+            # With kernels that are too new for the driver, the engine would build but not run.
+            if not plugin and cuda.devices() and (obstacle := cuda.why_unavailable()):
+                raise L2NormError(obstacle)
             register()
         return compile_model(routes.model(plan), path, profile, configure_all)
 

@@ -63,8 +63,10 @@ def library_fits() -> bool:
     return has_library() and bool(ctypes.CDLL(library_path()).l2norm_trt_fits(major, minor))
 
 
-def why_unavailable() -> str | None:
-    """Why engines cannot be built and run here, or None if they can."""
+def why_unavailable(*, plugin: bool = True) -> str | None:
+    """Why engines, with or without our plugin, cannot be built and run here. None if they can."""
     if _module_name() in (None, "tensorrt_lean"):
         return "TensorRT is not installed"
-    return cuda.why_unavailable()
+    if plugin:
+        return cuda.why_unavailable()
+    return None if cuda.devices() else cuda.NO_GPU

@@ -48,7 +48,7 @@ def at_hand() -> tuple[dict[str, Backend], dict[str, str]]:
         STOCK: (stock, None),
         "ONNX Runtime, CUDA kernel": (partial(_onnx_runtime, ort.session, _CUDA), _why_no_cuda()),
         "TensorRT": (partial(_tensorrt, True), trt.why_unavailable()),
-        "TensorRT, standard layers": (partial(_tensorrt, False), trt.why_unavailable()),
+        "TensorRT, standard layers": (partial(_tensorrt, False), trt.why_unavailable(plugin=False)),
     }
     return (
         {name: backend for name, (backend, obstacle) in candidates.items() if not obstacle},
