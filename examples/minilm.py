@@ -47,17 +47,16 @@ def export(model: Embedder, path: Path) -> l2norm.Report:
     )
 
 
-def main() -> None:
+def compare(folder: Path) -> None:
     model = Embedder()
     tokens = model.tokenize(SENTENCES)
     expected = model(**tokens).detach().numpy()
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "minilm.onnx")
-        print(export(model, path))
-        sessions = {
-            "with the kernel": l2norm.ort.session(path),
-            "without the library": onnxruntime.InferenceSession(path),
-        }
+    path = folder / "minilm.onnx"
+    print(export(model, path))
+    sessions = {
+        "with the kernel": l2norm.ort.session(path),
+        "without the library": onnxruntime.InferenceSession(path),
+    }
     feeds = {name: tensor.numpy() for name, tensor in tokens.items()}
     calls = {name: partial(session.run, None, feeds) for name, session in sessions.items()}
     for name, timing in time_interleaved(calls).items():
@@ -70,4 +69,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    # The sessions end before the folder does: Windows cannot delete weights that are mapped.
+    with tempfile.TemporaryDirectory() as name:
+        compare(Path(name))

@@ -68,7 +68,7 @@ class Search(torch.nn.Module):
         return tuple(functional.cosine_similarity(query, table).topk(3))
 
 
-def search(embedder: Embedder, texts: list[str], query: str) -> None:
+def search(embedder: Embedder, texts: list[str], query: str, folder: Path) -> None:
     print(f"Embedding {len(texts):,} texts")
     table = torch.from_numpy(embedder.model.encode(texts, batch_size=256))
     inputs = {**embedder.tokenize([query]), "table": table}
@@ -76,15 +76,14 @@ def search(embedder: Embedder, texts: list[str], query: str) -> None:
     any_size = torch.export.Dim.DYNAMIC
     shapes = ({1: any_size}, {1: any_size}, {0: any_size})
     model, arguments = Search(embedder), tuple(inputs.values())
-    with tempfile.TemporaryDirectory() as folder:
-        stock, fused = Path(folder, "stock.onnx"), Path(folder, "fused.onnx")
-        torch.onnx.export(model, arguments, stock, dynamic_shapes=shapes, verbose=False)
-        print(l2norm.export(model, arguments, fused, dynamic_shapes=shapes))
-        sessions = {
-            "torch.onnx.export": onnxruntime.InferenceSession(stock),
-            "l2norm.export, without the library": onnxruntime.InferenceSession(fused),
-            "l2norm.export, with the kernel": l2norm.ort.session(fused),
-        }
+    stock, fused = folder / "stock.onnx", folder / "fused.onnx"
+    torch.onnx.export(model, arguments, stock, dynamic_shapes=shapes, verbose=False)
+    print(l2norm.export(model, arguments, fused, dynamic_shapes=shapes))
+    sessions = {
+        "torch.onnx.export": onnxruntime.InferenceSession(stock),
+        "l2norm.export, without the library": onnxruntime.InferenceSession(fused),
+        "l2norm.export, with the kernel": l2norm.ort.session(fused),
+    }
     feeds = {name: tensor.numpy() for name, tensor in inputs.items()}
     calls = {route: partial(session.run, None, feeds) for route, session in sessions.items()}
     print(f"Searching for {query!r}")
@@ -95,4 +94,6 @@ def search(embedder: Embedder, texts: list[str], query: str) -> None:
 
 
 if __name__ == "__main__":
-    search(Embedder(), PRODUCTS, QUERY)
+    # The sessions end before the folder does: Windows cannot delete weights that are mapped.
+    with tempfile.TemporaryDirectory() as name:
+        search(Embedder(), PRODUCTS, QUERY, Path(name))
