@@ -12,9 +12,10 @@ function(l2norm_find_headers variable)
     find_package(Python QUIET COMPONENTS Interpreter)
     if(Python_FOUND)
       message(STATUS "Fetching ${arg_PACKAGE} from conda-forge")
+      # Headers are the same on every system, but conda-forge's packages and their layout are not.
       execute_process(
         COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/fetch_conda.py"
-                --no-deps "${prefix}" "${arg_PACKAGE}"
+                --no-deps --platform linux-64 "${prefix}" "${arg_PACKAGE}"
         ERROR_VARIABLE errors ERROR_STRIP_TRAILING_WHITESPACE)
       string(REGEX REPLACE ".*\n([A-Za-z_.]+(Error|Exception))" "\\1" reason "${errors}")
     endif()

@@ -3,19 +3,23 @@
 import argparse
 import asyncio
 
-from rattler import MatchSpec, Platform, VirtualPackage, install, solve
+from rattler import Gateway, Platform, VirtualPackage, install, solve
 
 
 async def fetch(prefix: str, specs: list[str], platform: Platform, no_deps: bool) -> None:
-    records = await solve(
-        ["conda-forge"],
-        specs,
-        platforms=[platform, "noarch"],
-        virtual_packages=VirtualPackage.detect() if platform == Platform.current() else [],
-    )
-    if no_deps:
-        names = [MatchSpec(spec).name.normalized for spec in specs]
-        records = [record for record in records if record.name.normalized in names]
+    if no_deps:  # Nothing is solved, so any machine can take the packages of any platform.
+        [spec] = specs
+        [matches] = await Gateway().query(["conda-forge"], [platform], [spec], recursive=False)
+        if not matches:
+            raise LookupError(f"conda-forge has no {spec} for {platform}")
+        records = [max(matches, key=lambda record: (record.version, record.build_number))]
+    else:
+        records = await solve(
+            ["conda-forge"],
+            specs,
+            platforms=[platform, "noarch"],
+            virtual_packages=VirtualPackage.detect() if platform == Platform.current() else [],
+        )
     await install(records, prefix, platform=platform, show_progress=False)
 
 

@@ -79,3 +79,13 @@ def test_a_build_without_a_dependency_says_how_to_supply_it(tmp_path, definition
     message = " ".join(str(failure.value).split())
     assert cause in message
     assert "cmake.define.HIGHWAY_INCLUDE_DIR=FOLDER" in message
+
+
+@pytest.mark.parametrize("platform", ["win-64", "osx-arm64"])
+def test_the_headers_are_fetched_on_other_systems_too(tmp_path, monkeypatch, platform):
+    pretence = f"from rattler import Platform\nPlatform.current = lambda: Platform({platform!r})\n"
+    (tmp_path / "sitecustomize.py").write_text(pretence)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    hidden = {"CMAKE_FIND_ROOT_PATH": tmp_path, "CMAKE_FIND_ROOT_PATH_MODE_INCLUDE": "ONLY"}
+    printed = builds.run(*builds.configure_command(builds.ROOT, tmp_path / "build", **hidden))
+    assert printed.count("from conda-forge") == 2
