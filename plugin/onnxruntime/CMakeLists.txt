@@ -12,7 +12,7 @@ target_include_directories(l2norm_ort_adapter SYSTEM PUBLIC "${ONNXRUNTIME_INCLU
 target_link_libraries(l2norm_ort_adapter PUBLIC l2norm_cpu)
 
 l2norm_add_library(l2norm_ort SOURCES cpu_library.cc l2norm_ort.cc HEADERS l2norm_ort.h
-                   EXPORTS RegisterCustomOps l2norm_ort_use_instruction_set l2norm_ort_register)
+                   EXPORTS RegisterCustomOps l2norm_ort_use_instruction_set)
 target_link_libraries(l2norm_ort PRIVATE l2norm_ort_adapter)
 if(ANDROID)
   # Java's SessionOptions.close() unloads the library, even while a session still uses it.

@@ -12,6 +12,14 @@ if(CMAKE_SYSTEM_NAME STREQUAL Linux)
   install(TARGETS l2norm_rtx_alias DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endif()
 
+# The C++ plugin finds its host with dlopen and backtrace.
+if(WIN32)
+  if(TENSORRT_INCLUDE_DIR)
+    message(FATAL_ERROR "The C++ TensorRT plugin cannot be built for Windows.")
+  endif()
+  return()
+endif()
+
 include(${PROJECT_SOURCE_DIR}/cmake/TensorRTHeaders.cmake)
 l2norm_find_tensorrt(headers)
 if(TENSORRT_INCLUDE_DIR AND NOT TARGET l2norm_cuda)

@@ -11,7 +11,7 @@ from l2norm.errors import needs_extra
 from l2norm.native import cuda, find_library, require_library
 
 LIBRARY_REMEDY = (
-    "It is built from source, with nvcc and TensorRT's headers: "
+    "It is built from source on Linux, with nvcc and TensorRT's headers: "
     "pip install . -C cmake.define.TENSORRT_INCLUDE_DIR=FOLDER"
 )
 
