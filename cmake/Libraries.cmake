@@ -5,6 +5,12 @@ include(GNUInstallDirs)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
+# CMake 3.25 asks the host whether macOS has @rpath. So a library that is built on Linux would be
+# named by its path in the build folder, where the programs that link to it would look.
+if(APPLE)
+  set(CMAKE_SHARED_LIBRARY_RUNTIME_C_FLAG -Wl,-rpath,)
+endif()
+
 # Makes a shared library export the listed functions, and nothing else.
 function(l2norm_export_only target)
   set(file "${CMAKE_CURRENT_BINARY_DIR}/${target}.exports")
