@@ -49,6 +49,10 @@ function(l2norm_add_library name)
   if(WIN32)
     # Every compiler gives the names that Microsoft's does, which native/libraries.py looks for.
     set_target_properties(${name} PROPERTIES PREFIX "" IMPORT_PREFIX "" IMPORT_SUFFIX .lib)
+  elseif(NOT APPLE)
+    # Never unloaded: Java closes a library that a session still uses, a linked-in libstdc++ leaks
+    # at each load, and zig's libraries would run their destructors at exit, in memory that is gone.
+    target_link_options(${name} PRIVATE LINKER:-z,nodelete)
   endif()
   if(MINGW)
     target_link_options(${name} PRIVATE -static-libstdc++ -static-libgcc)

@@ -30,9 +30,3 @@ zig_tool(CMAKE_RC_COMPILER rc)
 set(CMAKE_C_FLAGS_INIT "-O3 -g0 -s")
 set(CMAKE_CXX_FLAGS_INIT "-O3 -g0 -s")
 set(CMAKE_LINK_DEPENDS_USE_LINKER OFF)
-
-# zig leaves out the code that runs a library's destructors when it is unloaded, so they would run
-# at exit, in memory that is gone.
-if(CMAKE_SYSTEM_NAME STREQUAL Linux)
-  set(CMAKE_SHARED_LINKER_FLAGS_INIT -Wl,-z,nodelete)
-endif()

@@ -14,10 +14,6 @@ target_link_libraries(l2norm_ort_adapter PUBLIC l2norm_cpu)
 l2norm_add_library(l2norm_ort SOURCES cpu_library.cc l2norm_ort.cc HEADERS l2norm_ort.h
                    EXPORTS RegisterCustomOps l2norm_ort_use_instruction_set)
 target_link_libraries(l2norm_ort PRIVATE l2norm_ort_adapter)
-if(ANDROID)
-  # Java's SessionOptions.close() unloads the library, even while a session still uses it.
-  target_link_options(l2norm_ort PRIVATE LINKER:-z,nodelete)
-endif()
 
 # One archive with both C interfaces and all that they need. A wheel has no use for it.
 if(NOT SKBUILD)

@@ -32,15 +32,14 @@ def test_memory_does_not_grow_over_100_000_runs():
     assert growth_in_bytes(lambda: session.run(None, feeds), 100_000) < 1 << 20
 
 
-def test_the_library_loads_and_unloads_again_and_again(tmp_path):
+def test_the_library_registers_again_and_again_and_stays_loaded(tmp_path):
+    """ONNX Runtime's Java binding closes it with the options, while a session may still use it."""
     library = shutil.copy(l2norm.ort.library_path(), tmp_path)
     for _ in range(30):
         options = onnxruntime.SessionOptions()
         options.register_custom_ops_library(library)
         session = onnxruntime.InferenceSession(bare_model(), options)
         np.testing.assert_allclose(np.linalg.norm(session.run(None, {"X": X})[0], axis=-1), 1, 1e-6)
-        assert library in Path("/proc/self/maps").read_text()
         del session, options
-        if library in Path("/proc/self/maps").read_text():
-            gc.collect()
-        assert library not in Path("/proc/self/maps").read_text()
+    gc.collect()
+    assert library in Path("/proc/self/maps").read_text()
