@@ -164,7 +164,7 @@ def other_builds(session: nox.Session) -> None:
 def training(session: nox.Session) -> None:
     """The training API, and the library again, on ONNX Runtime 1.19.2 (Python 3.12 at most)."""
     install_wheel(session, "test-base", "train", "torch")
-    left_out = ("cli", "exporter", "graph/test_tools.py", "trt", "verify")
+    left_out = ("cli", "exporter", "graph/test_tools.py", "packaging", "trt", "verify")
     need_other_packages = [f"--ignore=runtime_tests/{name}" for name in left_out]
     pytest(session, "training_api or every_onnxruntime", *need_other_packages)
 
