@@ -42,7 +42,7 @@ FAULTS = {
     ),
     "a float64 gradient that stays levelled": ("plugin/cpu/simd/pass.h", "root * root", "root"),
     "a tile that runs past its batch": (
-        "plugin/cpu/small_slabs.cc",
+        "plugin/cpu/simd/small_slabs.cc",
         "slab + 2 * kSide <= count",
         "slab + kSide <= count",
     ),

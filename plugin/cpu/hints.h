@@ -4,8 +4,10 @@
 
 // L2NORM_PREFETCH's `locality` is 3 for the first level of cache, and 2 for the second.
 #if defined(__GNUC__) || defined(__clang__)
-// With a sanitizer's checks in them, the inlined loops take minutes and gigabytes to compile.
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+// With a sanitizer's checks in them, or with vectors spelled out in plain C++, the inlined loops
+// take minutes to compile, and grow past the reach of a RISC-V jump.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__) || \
+    defined(HWY_COMPILE_ONLY_EMU128)
 #define L2NORM_INLINE_LAMBDA
 #else
 #define L2NORM_INLINE_LAMBDA __attribute__((always_inline))

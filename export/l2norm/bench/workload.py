@@ -64,10 +64,10 @@ class Workload:
 
     @property
     def attributes(self) -> spec.Attributes:
-        """Those of `F.cosine_similarity` or `F.normalize`."""
+        """Those of `F.cosine_similarity` or `F.normalize`, as a node stores them."""
         if self.other:
-            return spec.CosineAttributes(self.axes, min_norm=1e-8)
-        return spec.Attributes(self.axes, min_norm=1e-12)
+            return spec.CosineAttributes(self.axes, min_norm=float(np.float32(1e-8)))
+        return spec.Attributes(self.axes, min_norm=float(np.float32(1e-12)))
 
     @property
     def is_last_axis(self) -> bool:

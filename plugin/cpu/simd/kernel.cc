@@ -5,7 +5,7 @@
 #include "cpu/simd/columns.h"
 #include "cpu/simd/rows.h"
 #include "cpu/simd/single_values.h"
-#include "cpu/small_slabs.h"
+#include "cpu/simd/small_slabs.h"
 
 namespace l2norm::cpu::L2NORM_ISA {
 namespace {

@@ -1,16 +1,12 @@
-#include "cpu/small_slabs.h"
-
-#include <hwy/highway.h>
+#include "cpu/simd/small_slabs.h"
 
 #include <algorithm>
 #include <array>
 
-#include "cpu/hints.h"
+#include "cpu/simd/lanes.h"
 
-namespace l2norm::cpu {
+namespace l2norm::cpu::L2NORM_ISA {
 namespace {
-
-namespace hn = hwy::HWY_NAMESPACE;
 
 constexpr int64_t kBatchBytes = 8192;
 constexpr int64_t kLargestSlabBytes = 4096;
@@ -30,6 +26,7 @@ class Transposer {
 
  private:
   static constexpr int64_t kSide = 16 / sizeof(Bits);
+  static constexpr int64_t kLine = kCacheLine / sizeof(Bits);
 
   // Moves the first `loaded` lines of a tile into the first `stored` lines of its transpose.
   static HWY_INLINE void MoveTile(const Element* from, int64_t from_pitch, int64_t loaded,
@@ -54,6 +51,37 @@ class Transposer {
     }
   }
 
+  // Points and quaternions go a whole vector of slabs at a time. Returns how many it moved.
+  template <bool kGathers, int64_t kSize>
+  HWY_INLINE int64_t MoveInterleaved(const Element* from, Element* to) const {
+    const hn::ScalableTag<Bits> tag;
+    constexpr int64_t kLanes = hn::MaxLanes(tag);
+    const int64_t count = count_;
+    const auto* source = reinterpret_cast<const Bits*>(from);
+    auto* target = reinterpret_cast<Bits*>(to);
+    int64_t slab = 0;
+    for (; slab + kLanes <= count; slab += kLanes) {
+      for (int64_t ahead = 0; ahead < kSize * kLanes; ahead += kLine) {
+        Prefetch<kL1>(kGathers ? from : to, (count + slab) * kSize + ahead);
+      }
+      hn::Vec<decltype(tag)> v[kSize];
+      if constexpr (kGathers) {
+        const Bits* slabs = source + slab * kSize;
+        if constexpr (kSize == 2) hn::LoadInterleaved2(tag, slabs, v[0], v[1]);
+        if constexpr (kSize == 3) hn::LoadInterleaved3(tag, slabs, v[0], v[1], v[2]);
+        if constexpr (kSize == 4) hn::LoadInterleaved4(tag, slabs, v[0], v[1], v[2], v[3]);
+        for (int64_t i = 0; i < kSize; ++i) hn::StoreU(v[i], tag, target + i * count + slab);
+      } else {
+        Bits* slabs = target + slab * kSize;
+        for (int64_t i = 0; i < kSize; ++i) v[i] = hn::LoadU(tag, source + i * count + slab);
+        if constexpr (kSize == 2) hn::StoreInterleaved2(v[0], v[1], tag, slabs);
+        if constexpr (kSize == 3) hn::StoreInterleaved3(v[0], v[1], v[2], tag, slabs);
+        if constexpr (kSize == 4) hn::StoreInterleaved4(v[0], v[1], v[2], v[3], tag, slabs);
+      }
+    }
+    return slab;
+  }
+
   template <bool kGathers>
   void Move(const Element* from, Element* to) const {
     const int64_t count = count_;
@@ -62,16 +90,18 @@ class Transposer {
       const int64_t in_tensor = slab * size + i;
       const int64_t in_buffer = i * count + slab;
       // The hardware does not follow a tile's strides, so the next batch is asked for here.
-      const uintptr_t next = reinterpret_cast<uintptr_t>(kGathers ? from : to) +
-                             ((count + slab) * size + i * kSide) * sizeof(Bits);
-      for (int64_t byte = 0; byte < 16 * kSide; byte += 64) {
-        // NOLINTNEXTLINE(performance-no-int-to-ptr)
-        L2NORM_PREFETCH(reinterpret_cast<const void*>(next + byte), false, 3);
+      for (int64_t ahead = 0; ahead < kSide * kSide; ahead += kLine) {
+        Prefetch<kL1>(kGathers ? from : to, (count + slab) * size + i * kSide + ahead);
       }
       kGathers ? MoveTile(from + in_tensor, size, kSide, to + in_buffer, count, lines)
                : MoveTile(from + in_buffer, count, lines, to + in_tensor, size, kSide);
     };
     int64_t slab = 0;
+    if (reinterpret_cast<uintptr_t>(kGathers ? from : to) % sizeof(Bits) == 0) {
+      if (size == 2) slab = MoveInterleaved<kGathers, 2>(from, to);
+      if (size == 3) slab = MoveInterleaved<kGathers, 3>(from, to);
+      if (size == 4) slab = MoveInterleaved<kGathers, 4>(from, to);
+    }
     if (size >= kSide) {
       for (; slab + kSide <= count; slab += kSide) {
         for (int64_t i = 0; i < size; i += kSide) move(slab, std::min(i, size - kSide), kSide);
@@ -149,4 +179,4 @@ void RunSmallSlabs(const Call& call, void (*run)(const Call&, ScaleTotals)) {
   });
 }
 
-}  // namespace l2norm::cpu
+}  // namespace l2norm::cpu::L2NORM_ISA
