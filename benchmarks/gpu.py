@@ -119,11 +119,13 @@ def time_small(peers: Peers) -> dict[str, list[float]]:
 
 def _stock(use: Use, x: Tensor, scale: Tensor | None = None) -> Tensor:
     y = torch.nn.functional.normalize(use.activation(x))
-    return y if scale is None else y * scale
+    return y if scale is None else y * scale[:, None]
 
 
 def _ours(use: Use, x: Tensor, scale: Tensor | None = None) -> Tensor:
-    return l2norm.torch.normalize(use.activation(x), scale=scale)
+    return l2norm.torch.normalize(
+        use.activation(x), scale=None if scale is None else scale[:, None]
+    )
 
 
 def _gradient_of(function: Callable[..., Tensor], inputs: list[Tensor], dy: Tensor) -> Any:
@@ -160,7 +162,7 @@ def peers_for(use: Use, inputs: list[Tensor], dy: Tensor | None) -> Peers:
 def check_results(peers: Peers, use: Use, inputs: list[Tensor], dy: Tensor | None) -> None:
     """Warms each peer up, and refuses to time a wrong one. The tests hold ours to the contract."""
     x, stock = inputs[0], partial(_stock, use)
-    last = [tensor[-1:].double() for tensor in inputs]
+    last = [tensor.double() for tensor in (x[-1:], *inputs[1:])]
     exact = stock(*last) if dy is None else _gradient_of(stock, last, dy[-1:].double())()
     tolerance = max(8 * torch.finfo(x.dtype).eps, 1e-4) * exact.nan_to_num().abs().max().item()
     for name, peer in peers.items():
@@ -181,7 +183,7 @@ def tensors(uses: dict[str, Use], megabytes: float) -> Iterator[tuple[Row, Tenso
 def both_directions(
     label: Row, use: Use, x: Tensor, timer: Callable[[Peers], dict[str, list[float]]]
 ) -> Iterator[Row]:
-    inputs = [x, x.new_empty(1, x.shape[1], 1).uniform_(1, 2)] if use.has_scale else [x]
+    inputs = [x, x.new_empty(x.shape[1]).uniform_(1, 2)] if use.has_scale else [x]
     for direction, dy in (("forward", None), ("gradient", use.prepare_dy(torch.randn_like(x)))):
         # A compiled gradient runs more than once only if it keeps its saved tensors.
         with torch._functorch.config.patch(donated_buffer=False):

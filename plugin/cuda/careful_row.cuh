@@ -65,7 +65,7 @@ __device__ UnitFactors<T> ToUnitFactors(const Formula& formula, int level) {
 // registers away from the common path.
 template <class T, bool kBackward>
 __device__ __noinline__ void CarefulRow(const Batch<T>& batch, int64_t row, const Team team,
-                                        const Strand<T, int64_t> strand) {
+                                        const Strand<T, int64_t> strand, T* out, int64_t out_step) {
   const auto read = [](const T& element) { return Wide<T>::Of(static_cast<Real<T>>(element)); };
   // Calls visit(i, x, u), where u is dy * scale, or x * scale in a forward call. Loading a few
   // elements ahead hides their latency, which the compiler cannot do past a store.
@@ -134,7 +134,7 @@ __device__ __noinline__ void CarefulRow(const Batch<T>& batch, int64_t row, cons
       if constexpr (std::is_same_v<T, double>) result.exponent = levels.upstream;
     }
     result.mantissa = formula.denominator() == 0 ? 0 : result.mantissa * inverse;
-    strand.out[i * strand.step] = static_cast<T>(static_cast<Real<T>>(result.Over(levels.x)));
+    out[i * out_step] = static_cast<T>(static_cast<Real<T>>(result.Over(levels.x)));
   });
 }
 

@@ -43,7 +43,7 @@ constexpr Choice kLaunchTable[] = {
     {Layout::kAcross,         32,   8, 128},
     {Layout::kAcross,         64,  16, 128},
     {Layout::kAcross,        128,  32, 256},
-    {Layout::kAcross,        256,  64, 512},
+    {Layout::kAcross,        256,  64, 256},
     {Layout::kAcross,        512, 128, 512},
     {Layout::kAcross,       2048, 128, 512},
     {Layout::kAcross,     kSplit,  32, 256},

@@ -38,13 +38,12 @@ class StagedRow {
     return moments;
   }
 
-  __device__ __forceinline__ void Apply(const Factors<T>& factors) const {
+  __device__ __forceinline__ void Apply(const Factors<T>& factors, T* out, int step) const {
     ForEachRun([&](int first, int count, const Element<T>(&run)[kRun]) {
 #pragma unroll
       for (int j = 0; j < kRun; ++j) {
         if (j >= count) continue;
-        strand_.out[(first + j) * strand_.step] =
-            static_cast<T>(Result<kBackward, kScaled>(factors, run[j]));
+        out[(first + j) * step] = static_cast<T>(Result<kBackward, kScaled>(factors, run[j]));
       }
     });
   }
@@ -114,6 +113,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   const int count = is_spare ? 0 : (height - team.member + plan.members - 1) / plan.members;
   const int scale_step = problem.scale_count > 1 ? 1 : 0;
   const T* const scale = kScaled ? batch.scale + (start + team.member) * scale_step : nullptr;
+  const bool writes_directly = plan.writes_directly && batch.out != nullptr;
   int place = (map * plan.height + team.member) * plan.pitch + column;
   __pipeline_wait_prior(0);
   __syncthreads();
@@ -123,7 +123,6 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     const int64_t row = first_row + done + first_of_thread;
     const Strand<T, int> strand{x + place,
                                 dy + place,
-                                x + place,
                                 scale,
                                 plan.members * plan.pitch,
                                 plan.members * scale_step,
@@ -131,14 +130,24 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     const StagedRow<T, kBackward, kScaled> fast(strand);
     const Moments<T, kBackward> moments = team.Combine(fast.Measure());
     const Factors<T> factors = strand.count > 0 ? Solve(batch, row, moments) : Factors<T>{};
-    if (!factors.needs_care()) fast.Apply(factors);
+    T* out = x + place;
+    int out_step = strand.step;
+    // Two calls, so that the compiler knows which memory each one writes.
+    if (writes_directly) {
+      out = batch.out + batch.Offset(row) + (start + team.member) * problem.inner;
+      out_step = plan.members * static_cast<int>(problem.inner);
+      if (!factors.needs_care()) fast.Apply(factors, out, out_step);
+    } else if (!factors.needs_care()) {
+      fast.Apply(factors, out, out_step);
+    }
     if (team.Any(factors.needs_care())) {
       CarefulRow<T, kBackward>(batch, row, team,
-                               {strand.x, strand.dy, strand.out, scale, strand.step,
-                                strand.scale_step, factors.needs_care() ? count : 0});
+                               {strand.x, strand.dy, scale, strand.step, strand.scale_step,
+                                factors.needs_care() ? count : 0},
+                               out, out_step);
     }
   }
-  if (batch.out == nullptr) return;
+  if (batch.out == nullptr || writes_directly) return;
   __syncthreads();
   stretches.CopyOut(x, lead, batch.out);
 }

@@ -39,9 +39,10 @@ struct StagedPlan {
   int blocks;  // in a cluster
   int height;  // one block's part of the length
   int threads;
-  int teams;    // rows that a block works on in one round
-  int columns;  // of those, the ones that are adjacent in memory
-  int members;  // threads in a team
+  int teams;             // rows that a block works on in one round
+  int columns;           // of those, the ones that are adjacent in memory
+  int members;           // threads in a team
+  bool writes_directly;  // from registers to the output, not through shared memory
 
   // In shared memory, counted in elements.
   int pitch;        // from one element of a row to the next

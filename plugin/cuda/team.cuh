@@ -20,7 +20,6 @@ template <class T, class Index>
 struct Strand {
   const T* x;
   const T* dy;
-  T* out;
   const T* scale;
   Index step;
   int scale_step;

@@ -180,11 +180,12 @@ class Tile {
     for (int r = interleaved_ ? Thread() % teams : team_; r < plan_.tile_rows; r += teams) {
       const int slot = (r % Share::kRows << plan_.teams_log2) + r / Share::kRows;
       const int64_t offset = batch.Offset(RowOf(slot)) + team.member * batch.problem.inner;
+      const int64_t step = members * batch.problem.inner;
       CarefulRow<T, kBackward>(
           batch, RowOf(slot), team,
-          {batch.x + offset, batch.dy + offset, batch.out + offset,
-           batch.scale + team.member * scale_step, members * batch.problem.inner,
-           members * scale_step, factors()[slot].needs_care() ? count : 0});
+          {batch.x + offset, batch.dy + offset, batch.scale + team.member * scale_step, step,
+           members * scale_step, factors()[slot].needs_care() ? count : 0},
+          batch.out + offset, step);
     }
   }
 

@@ -17,15 +17,16 @@ from runtime_tests.parity.measure import DIRECTIONS, assert_promise_kept, both_d
 every_type = pytest.mark.parametrize("type_name", spec.TYPES)
 # Each has more than one tile, and leaves its last tile part full.
 SHAPES = {
-    "a thread takes several rows": (6001, 3, 1),
+    "a thread takes several rows": (12_001, 3, 1),
     "a team takes a row": (41, 1001, 1),
-    "a cluster takes a row": (2, 20_001, 1),
-    "a thread takes several maps": (3001, 3, 3),
-    "a block takes several maps": (101, 33, 7),
-    "a cluster takes a map": (2, 601, 49),
-    "a thread takes several columns": (2, 3, 6001),
+    "a cluster takes a row": (2, 40_001, 1),
+    "a thread takes several maps": (4001, 3, 3),
+    "a block takes several maps": (201, 33, 7),
+    "a cluster takes a map": (2, 801, 49),
+    "a thread takes several columns": (1, 3, 12_001),
     "a block takes a strip": (2, 101, 419),
-    "a cluster takes a strip": (1, 515, 197),
+    "a cluster takes a strip": (1, 300, 419),
+    "whole packs that the registers would read twice": (1, 520, 264),
 }
 every_shape = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 
@@ -64,8 +65,9 @@ def test_a_map_ignores_its_address_and_its_neighbours(kernels, type_name, extent
 
 
 @every_shape
-def test_outputs_over_inputs(kernels, shape):
-    case, backend = Case("bfloat16", shape, (1,), "min_norm", "each"), type(kernels)(shift=3)
+@pytest.mark.parametrize("type_name", ["float32", "bfloat16"])
+def test_outputs_over_inputs(kernels, type_name, shape):
+    case, backend = Case(type_name, shape, (1,), "min_norm", "each"), type(kernels)(shift=3)
     dy, x, scale = hosts.with_careful_rows(case)
     assert_same_bits(*([backend.call(case, None, x, scale, over)] for over in [(), ("x",)]))
     assert_same_bits(*(backend.call(case, dy, x, scale, over) for over in [(), ("dy", "scale")]))
@@ -90,14 +92,15 @@ def _run(case, memory):
     library.emulator_take_pack_stores()
     library.emulator_take_careful_threads()
     y = calls.call(library, memory, case, None, x, None)
+    pack_stores = library.emulator_take_pack_stores()
     dx, _ = calls.call(library, memory, case, dy, x, None)
-    return (y, dx), library.emulator_take_pack_stores(), library.emulator_take_careful_threads()
+    return (y, dx), pack_stores, library.emulator_take_careful_threads()
 
 
 @every_shape
-def test_most_elements_go_in_packs_and_none_depends_on_alignment(shape):
+def test_most_of_a_16_bit_y_goes_in_packs_and_nothing_depends_on_alignment(shape):
     case = Case("bfloat16", shape, (1,))
     (y, dx), pack_stores, careful_threads = emulation.run(_run, case, calls.HostMemory(5))
-    assert 8 * pack_stores >= 0.75 * (y.size + dx.size)
+    assert 8 * pack_stores >= 0.75 * y.size
     assert careful_threads == 0
     assert_same_bits(emulation.run(_run, case, Staggered())[0], (y, dx))

@@ -35,7 +35,8 @@ def joined(type_name):
 
 def small_slabs(type_name):
     """Shapes that are transposed in batches: whole tiles, ragged ones, and a short last batch."""
-    slabs = [(1, 1), (2, 1), (3, 1), (7, 1), (1, 2), (3, 2), (4, 4), (3, 17), (67, 3), (256, 2)]
+    slabs = [(1, 1), (2, 1), (3, 1), (4, 1), (7, 1), (1, 2), (2, 2), (3, 2), (4, 4), (3, 17)]
+    slabs += [(67, 3), (256, 2)]
     return _cases(type_name, [(count, *slab) for slab in slabs for count in (8, 37, 100)])
 
 
