@@ -294,5 +294,5 @@ def test_a_refusal_names_its_cause_and_writes_nothing(options, message, tmp_path
 
 
 def test_the_training_api_says_that_it_needs_another_environment():
-    with pytest.raises(L2NormError, match=r"\[train\]"):
+    with pytest.raises(L2NormError, match="'train' extra"):
         import l2norm.training.artifacts  # noqa: F401
