@@ -88,8 +88,9 @@ class Stream {
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {1, cluster_blocks, 1};
     const unsigned attributes = cluster_blocks > 1 ? 1 : 0;
-    status_ = LaunchKernel({grid, dim3(threads), shared_bytes, stream_, &cluster, attributes},
-                           kernel, call);
+    const cudaLaunchConfig_t config{grid,    dim3(threads), shared_bytes,
+                                    stream_, &cluster,      attributes};
+    status_ = LaunchKernel(config, kernel, call);
   }
 
   template <class Call>
