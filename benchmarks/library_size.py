@@ -1,11 +1,10 @@
 """Print the sizes of the ARM64 libraries for several choices of kernels. Needs PyPI's ziglang."""
 
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+from runtime_tests import builds
+
 ALL_TYPES = "float32;float64;float16;bfloat16"
 # L2NORM_TYPES, L2NORM_GRADIENT and L2NORM_COSINE
 CHOICES = (
@@ -18,25 +17,18 @@ CHOICES = (
 )
 
 
-def run(*command: object) -> str:
-    return subprocess.check_output(list(map(str, command)), text=True)
-
-
 def measure(build: Path, types: str, gradient: str, cosine: str) -> tuple[int, int]:
     """The bytes of the stripped shared library, and of the static one's code and data."""
     definitions = {
+        "CMAKE_TOOLCHAIN_FILE": builds.ROOT / "cmake" / "zig.cmake",
         "ZIG_TARGET": "aarch64-linux-gnu.2.28",
-        "Python_EXECUTABLE": sys.executable,
-        "L2NORM_CUDA": "OFF",
         "L2NORM_TYPES": types,
         "L2NORM_GRADIENT": gradient,
         "L2NORM_COSINE": cosine,
     }
-    flags = [f"-D{name}={value}" for name, value in definitions.items()]
-    run("cmake", "-S", ROOT, "-B", build, "-GNinja", "--toolchain", "cmake/zig.cmake", *flags)
-    run("cmake", "--build", build)
+    builds.cmake_build(builds.ROOT, build, **definitions)
     folder = build / "plugin" / "onnxruntime"
-    totals = run("size", "--totals", folder / "libl2norm_ort_static.a").splitlines()[-1]
+    totals = builds.run("size", "--totals", folder / "libl2norm_ort_static.a").splitlines()[-1]
     code, data = map(int, totals.split()[:2])
     return (folder / "libl2norm_ort.so").stat().st_size, code + data
 
