@@ -7,7 +7,8 @@ from decimal import Decimal
 import numpy as np
 import pytest
 
-from l2norm import reference
+from l2norm import reference, spec
+from l2norm.errors import L2NormError
 from l2norm.wide import Wide
 from runtime_tests.parity import values
 from runtime_tests.parity.cases import EPSILON_FORMS, Case
@@ -125,3 +126,32 @@ def test_the_oracle_measures_float64_errors_to_a_ten_thousandth(form, kind):
     c, distance = slightly_off((exact.y * Exact(dy, attributes).y).sum(1))
     share = distance / (reference.COSINE_ROUNDOFFS * roundoff)
     assert agrees(reference.cosine_error(c, x, dy, attributes), share)
+
+
+@pytest.mark.parametrize("types", [("f8", "f8"), ("f4", "f4"), ("f4", "i1"), ("u1", "f8")])
+def test_all_pairs_are_the_cosines_of_a_broadcast(types):
+    rng = np.random.default_rng(0)
+    a, b = (
+        rng.uniform(0, 100, shape).astype(dtype)
+        for shape, dtype in zip([(2, 1, 3, 5), (4, 6, 5)], types, strict=True)
+    )
+    a[0, 0, 1] = 0
+    attributes = spec.Attributes(norm_epsilon=0.5)
+    pairs = reference.pairwise_cosine_similarity(a, b, attributes, 9000)
+    broadcast = reference.cosine_similarity(a[..., None, :], b[:, None], attributes, 9000)
+    assert pairs.shape == (2, 4, 3, 6)
+    np.testing.assert_allclose(pairs, broadcast, rtol=1e-14)
+    assert reference.pairwise_cosine_error(pairs.astype("f4"), a, b, attributes, 9000) <= 1
+    assert reference.pairwise_cosine_error(pairs.astype("f4") + 1e-6, a, b, attributes, 9000) > 1
+
+
+def test_a_cosine_has_the_type_of_its_wider_input():
+    number = spec.COSINE_INPUT_TYPES
+    for wide, narrow in [("float32", "int8"), ("float16", "uint8"), ("float64", "bfloat16")]:
+        assert spec.cosine_type(number[wide], number[narrow]) == number[wide]
+        assert spec.cosine_type(number[narrow], number[wide]) == number[wide]
+        assert spec.is_widening(number[narrow], number[wide])
+        assert not spec.is_widening(number[wide], number[narrow])
+    assert not spec.is_widening(number["bfloat16"], number["float16"])
+    with pytest.raises(L2NormError, match="not both integers"):
+        spec.cosine_type(number["int8"], number["uint8"])

@@ -11,12 +11,14 @@ import numpy as np
 
 from l2norm.errors import L2NormError
 from l2norm.spec import Attributes, axis_span, collapse
-from l2norm.wide import Wide
+from l2norm.wide import Wide, matmul_transposed
 
 # The most ULP that a kernel's forward result may be off. A scale adds one rounding.
 FORWARD_ULP = {"float32": 4, "float64": 6, "float16": 1, "bfloat16": 1}
 GRADIENT_ROUNDOFFS = 20
 COSINE_ROUNDOFFS = 8
+# All pairs may be off by one more roundoff for each element of a row, up to this many.
+PAIRWISE_EXTRA_ROUNDOFFS = 128
 
 # A `Wide` for float64 data, and else a float64 array. No square or quotient leaves their range.
 _Exact = Any
@@ -112,7 +114,15 @@ def scale_gradient(
     return np.asarray(_scale_terms(dy, x, attributes, scale).sum(axis=1)).reshape(scale.shape)
 
 
+def _alike(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A cosine's inputs, such that both become a `Wide` or neither does."""
+    if np.float64 in (a.dtype, b.dtype):
+        return a.astype(np.float64, copy=False), b.astype(np.float64, copy=False)
+    return a, b
+
+
 def _cosines(a: np.ndarray, b: np.ndarray, attributes: Attributes, min_product: float) -> _Exact:
+    a, b = _alike(a, b)
     rank = max(a.ndim, b.ndim)
     span = axis_span(attributes.axes, rank)
     a, b = (x.reshape((1,) * (rank - x.ndim) + x.shape) for x in (a, b))
@@ -140,6 +150,29 @@ def cosine_similarity(
     c = np.asarray(_cosines(a, b, attributes, min_product))
     span = axis_span(attributes.axes, max(a.ndim, b.ndim))
     return np.expand_dims(c, tuple(span)) if keepdims else c
+
+
+def _all_pairs(a: np.ndarray, b: np.ndarray, attributes: Attributes, min_product: float) -> _Exact:
+    if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-1]:
+        raise L2NormError("A and B must each have rank 2 or more, and equal last extents")
+    a, b = _alike(a, b)
+    (a_rows, _, a_d), (b_rows, _, b_d) = _measure(a, attributes), _measure(b, attributes)
+    a_rows, b_rows = a_rows.reshape(a.shape), b_rows.reshape(b.shape)
+    dots = (
+        matmul_transposed(a_rows, b_rows)
+        if a.dtype == np.float64
+        else a_rows @ b_rows.swapaxes(-1, -2)
+    )
+    product = a_d.reshape(*a.shape[:-1], 1) * b_d.reshape(*b.shape[:-2], 1, b.shape[-2])
+    return _divide(dots, np.maximum(product, min_product))
+
+
+@np.errstate(all="ignore")
+def pairwise_cosine_similarity(
+    a: np.ndarray, b: np.ndarray, attributes: Attributes, min_product: float = 0.0
+) -> np.ndarray:
+    """C as […, N, M], in float64, from A as […, N, D] and B as […, M, D]."""
+    return np.asarray(_all_pairs(a, b, attributes, min_product))
 
 
 def _difference(actual: np.ndarray, exact: _Exact) -> _Exact:
@@ -226,13 +259,26 @@ def scale_gradient_error(
     return _share_of_bound(dscale.reshape(-1, 1), terms.sum(axis=1, keepdims=True), size[:, None])
 
 
+def _cosine_error(c: np.ndarray, exact: _Exact, roundoffs: int) -> float:
+    exact = exact.reshape(c.shape)
+    bound = roundoffs * float(_working_type(c.dtype).eps) / 2
+    if c.dtype.itemsize == 2:
+        bound += float(ml_dtypes.finfo(c.dtype).eps) / 2 * np.nan_to_num(np.abs(exact))
+    return _worst(_difference(c, exact) / bound)
+
+
 @np.errstate(all="ignore")
 def cosine_error(
     c: np.ndarray, a: np.ndarray, b: np.ndarray, attributes: Attributes, min_product: float = 0.0
 ) -> float:
     """The largest error as a share of the contract's bound: at most 1 meets it."""
-    exact = _cosines(a, b, attributes, min_product).reshape(c.shape)
-    bound = COSINE_ROUNDOFFS * float(_working_type(c.dtype).eps) / 2
-    if c.dtype.itemsize == 2:
-        bound += float(ml_dtypes.finfo(c.dtype).eps) / 2 * np.nan_to_num(np.abs(exact))
-    return _worst(_difference(c, exact) / bound)
+    return _cosine_error(c, _cosines(a, b, attributes, min_product), COSINE_ROUNDOFFS)
+
+
+@np.errstate(all="ignore")
+def pairwise_cosine_error(
+    c: np.ndarray, a: np.ndarray, b: np.ndarray, attributes: Attributes, min_product: float = 0.0
+) -> float:
+    """As `cosine_error`, for all pairs."""
+    roundoffs = COSINE_ROUNDOFFS + min(a.shape[-1], PAIRWISE_EXTRA_ROUNDOFFS)
+    return _cosine_error(c, _all_pairs(a, b, attributes, min_product), roundoffs)

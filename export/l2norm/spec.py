@@ -18,6 +18,8 @@ GRADIENT = "L2NormalizationGrad"
 SCALED_FORWARD = "ScaledL2Normalization"
 SCALED_GRADIENT = "ScaledL2NormalizationGrad"
 COSINE = "CosineSimilarity"
+PAIRWISE = "PairwiseCosineSimilarity"
+COSINES = (COSINE, PAIRWISE)
 
 EPSILONS = ("sum_epsilon", "min_norm", "norm_epsilon")
 CLAMPS = ("min_norm", "min_product")
@@ -26,6 +28,12 @@ KEPT_EPSILONS = "ai.l2norm.kept_epsilons"
 
 # Type name -> its number in ONNX's TensorProto.DataType and in the C ABI.
 TYPES = {"float32": 1, "float16": 10, "float64": 11, "bfloat16": 16}
+# What either input of a cosine operator may hold, from the widest to the narrowest.
+COSINE_INPUT_TYPES = {
+    **{name: TYPES[name] for name in ("float64", "float32", "float16", "bfloat16")},
+    "int8": 3,
+    "uint8": 2,
+}
 
 
 @dataclass(frozen=True)
@@ -51,11 +59,10 @@ class Attributes:
 
 
 @dataclass(frozen=True)
-class CosineAttributes(Attributes):
+class ProductAttributes(Attributes):
     """c = sum(a·b) / max(d(a)·d(b), min_product), where d is the denominator of `Attributes`."""
 
     min_product: float = 0.0
-    keepdims: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -63,6 +70,43 @@ class CosineAttributes(Attributes):
             raise L2NormError(
                 f"min_product must be finite and not negative, got {self.min_product}"
             )
+
+
+@dataclass(frozen=True)
+class CosineAttributes(ProductAttributes):
+    """Those of `CosineSimilarity`, which pairs rows by broadcasting."""
+
+    keepdims: int = 0
+
+
+@dataclass(frozen=True)
+class PairwiseAttributes(ProductAttributes):
+    """Those of `PairwiseCosineSimilarity`, whose rows always lie along the last axis."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if tuple(self.axes) != (-1,):
+            raise L2NormError(f"axes must be [-1] for all pairs, got {list(self.axes)}")
+
+
+def cosine_type(a: int, b: int) -> int:
+    """C's type, from those of A and B: the wider one, which must be one of `TYPES`."""
+    order = list(COSINE_INPUT_TYPES.values())
+    if a in order and b in order and (wider := min(a, b, key=order.index)) in TYPES.values():
+        return wider
+    raise L2NormError(
+        f"A and B must each be one of {', '.join(COSINE_INPUT_TYPES)}, and not both integers"
+    )
+
+
+def is_widening(source: int, target: int) -> bool:
+    """Whether a cosine operator can absorb this Cast, if its other input has the target type."""
+    order = list(COSINE_INPUT_TYPES.values())
+    return (
+        target in TYPES.values()
+        and source in order[order.index(target) + 1 :]
+        and (source, target) != (TYPES["bfloat16"], TYPES["float16"])
+    )
 
 
 def named_epsilons(attributes: Attributes) -> dict[str, float]:
@@ -92,6 +136,15 @@ def _cosine_shape(shapes: Sequence[Any], attributes: CosineAttributes) -> list[A
     return [(*shape[: span.start], *kept, *shape[span.stop :])]
 
 
+def _pairwise_shape(shapes: Sequence[Any], _: PairwiseAttributes) -> list[Any]:
+    if None in shapes:
+        return [None]
+    a, b = shapes
+    if min(len(a), len(b)) < 2:
+        raise L2NormError("A and B must each have rank 2 or more")
+    return [(*broadcast_shape(a[:-2], b[:-2]), a[-2], b[-2])]
+
+
 class Operator(NamedTuple):
     """A row of the table that adapters, fallbacks and test back ends read."""
 
@@ -112,6 +165,9 @@ OPERATORS = {
     SCALED_GRADIENT: Operator(("dY", "X", "S"), ("dX", "dS"), lambda shapes, _: [*shapes[1:]]),
     COSINE: Operator(
         ("A", "B"), ("C",), _cosine_shape, attributes=CosineAttributes, has_cuda_kernel=False
+    ),
+    PAIRWISE: Operator(
+        ("A", "B"), ("C",), _pairwise_shape, attributes=PairwiseAttributes, has_cuda_kernel=False
     ),
 }
 

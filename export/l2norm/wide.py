@@ -73,6 +73,17 @@ class Wide(NDArrayOperatorsMixin):
         return total if keepdims else total._moved(lambda part: part.squeeze(axis))
 
 
+def matmul_transposed(a: Wide, b: Wide) -> Wide:
+    """a @ b.T over the last two axes. It takes one row at a time, so it needs little memory."""
+    shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2])
+    result = Wide.of(np.zeros(shape))
+    for row in range(a.shape[-2]):
+        at = np.s_[..., row, :]
+        sums = (a[..., row : row + 1, :] * b).sum(axis=-1)
+        result.high[at], result.low[at], result.exponent[at] = sums.high, sums.low, sums.exponent
+    return result
+
+
 def _finite(values: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(values), values, 0)
 
