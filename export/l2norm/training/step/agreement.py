@@ -3,8 +3,8 @@
 import copy
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from pathlib import Path
 
+import onnx_ir as ir
 import torch
 from torch import Tensor, fx
 
@@ -116,12 +116,12 @@ def of_trace(graph: fx.GraphModule, outputs: list[str]) -> Reference:
     return run
 
 
-def run_file(path: Path, inputs: Tensors, outputs: list[str]) -> Tensors:
+def run(model: ir.Model, inputs: Tensors, outputs: list[str]) -> Tensors:
     """The loss and the gradients."""
     names = [name for name in outputs if not name.startswith(step_format.NEXT)]
     feeds = {name: tensor.detach().contiguous().numpy() for name, tensor in inputs.items()}
     try:
-        results = ort.session(path).run(names, feeds)
+        results = ort.session(ir.to_proto(model).SerializeToString()).run(names, feeds)
     except L2NormError:
         raise
     except Exception as error:  # ONNX Runtime's errors share no narrower base.

@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 from l2norm.torch import internals
-from l2norm.training.step import batch_norm, embeddings, masks
-from l2norm.training.step.faster import placeholders
-from l2norm.training.step.faster.convolutions import windows_are_affordable
+from l2norm.training.step import embeddings
 
 aten = torch.ops.aten
 Ints = Sequence[int]
@@ -22,6 +20,7 @@ _PRIME = 2**31 - 1
 _LABEL_LOSSES = [aten.nll_loss_forward.default, aten.nll_loss2d_forward.default]
 _WITH_SAVED_OUTPUTS = [
     aten.log_sigmoid_forward,
+    aten.native_batch_norm,
     aten._native_batch_norm_legit,
     aten._native_batch_norm_legit_no_training,
     aten.native_group_norm,
@@ -40,11 +39,6 @@ def _per_axis(values: Ints, count: int) -> list[int]:
     return list(values) * (count // len(values))
 
 
-def _has_fixed_positions(*maps: Tensor) -> bool:
-    """The fast forms need all sizes but the batch's to be known."""
-    return all(isinstance(size, int) and size > 0 for map_ in maps for size in map_.shape[1:])
-
-
 def _input_gradient(
     dy: Tensor, x: Tensor, weight: Tensor, stride: Ints, padding: Ints, dilation: Ints, groups: int
 ) -> Tensor:
@@ -61,10 +55,6 @@ def _input_gradient(
 def _weight_gradient(
     dy: Tensor, x: Tensor, weight: Tensor, stride: Ints, padding: Ints, dilation: Ints, groups: int
 ) -> Tensor:
-    shapes = x.shape, dy.shape, weight.shape
-    if _has_fixed_positions(x, dy, weight) and windows_are_affordable(*shapes, x.itemsize):
-        taps = weight.shape[2:]
-        return placeholders.weight_gradient(dy, x, taps, stride, padding, dilation, groups)
     # dy as a filter over x, with the batch as the channels that are summed.
     signal = x.unflatten(1, (groups, -1)).transpose(0, 2).flatten(1, 2)
     result = aten.convolution(
@@ -113,12 +103,7 @@ def _to_largest(rank: int, dy: Tensor, x: Tensor, indices: Tensor) -> Tensor:
 
 
 def _max_pool_backward(rank: int, dy: Tensor, x: Tensor, *geometry_and_indices: Any) -> Tensor:
-    size, stride, padding, dilation, ceil_mode, indices = geometry_and_indices
-    geometry = [_per_axis(v, rank) for v in (size, stride or size, padding, dilation)]
-    is_small = math.prod(geometry[0]) <= placeholders.LARGEST_POOL
-    if is_small and x.dim() == rank + 2 and _has_fixed_positions(x, dy):
-        return placeholders.max_pool_gradient(dy, x, *geometry, int(ceil_mode))
-    return _to_largest(rank, dy, x, indices)
+    return _to_largest(rank, dy, x, geometry_and_indices[-1])
 
 
 def _pooled_back(dy: Tensor, x: Tensor, pool_1d: Callable[[Tensor, int], Tensor]) -> Tensor:
@@ -173,14 +158,14 @@ def _slice_backward(dy: Tensor, sizes: Ints, axis: int, start: int, end: int, st
 
 
 class _Dropout:
-    """Masks as a hash of the step count, so that a resumed run draws what an unbroken one does."""
+    """Masks as a hash of a seed, so that a resumed run draws what an unbroken one does."""
 
-    def __init__(self, steps: Callable[[], Tensor]) -> None:
-        self._steps = steps
+    def __init__(self, seed: Callable[[], Tensor]) -> None:
+        self._seed = seed
         self._streams = itertools.count(torch.initial_seed() % _PRIME)
 
     def _odd_numbers(self, count: int) -> Tensor:
-        key = (self._steps() * 1_103_515_245 + next(self._streams) * 506_952_113) % _PRIME
+        key = (self._seed() * 1_103_515_245 + next(self._streams) * 506_952_113) % _PRIME
         key = (key * key + 12_345) % _PRIME
         bits = (torch.arange(count) * 742_938_285 + key) % _PRIME
         for _ in range(2):
@@ -204,20 +189,16 @@ class _Dropout:
         return x.copy_(self._keep(x, p))
 
 
-def table(steps: Callable[[], Tensor]) -> dict[Any, Callable[..., Any]]:
-    """The decompositions for one trace. `steps` gives the step count inside that trace."""
-    random = _Dropout(steps)
+def table(seed: Callable[[], Tensor]) -> dict[Any, Callable[..., Any]]:
+    """The decompositions for one trace. `seed` gives the seed inside that trace."""
+    random = _Dropout(seed)
     # Other forward operators stay whole, since the exporter has fused nodes for many of them.
     known = internals.core_decompositions()
     return {
         **{op: function for op, function in known.items() if "backward" in op.name()},
         **FORWARD,
         **internals.decompositions_of([*_WITH_SAVED_OUTPUTS, *_LABEL_LOSSES]),
-        **masks.GRADIENTS,
         **embeddings.GRADIENTS,
-        aten.native_batch_norm.default: batch_norm.forward,
-        aten._native_batch_norm_legit.default: batch_norm.forward,
-        aten.native_batch_norm_backward.default: batch_norm.backward,
         aten.convolution_backward.default: _convolution_backward,
         aten.max_pool2d_with_indices_backward.default: partial(_max_pool_backward, 2),
         aten.max_pool3d_with_indices_backward.default: partial(_max_pool_backward, 3),

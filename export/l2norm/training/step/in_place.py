@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 import onnx_ir as ir
 
 from l2norm.training import step_format
-from l2norm.training.step.faster.builder import Builder
+from l2norm.training.step.builder import Builder
 
 _ELEMENT_WISE = {"Add", "Sub", "Max"}  # These may write over an operand.
 # ONNX Runtime gives these their input's memory, or drops them where they change nothing.

@@ -37,13 +37,13 @@ class Objective(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.loss = model, loss
-        self._inputs, self._targets = inputs, targets
+        self.input_names, self._targets = inputs, targets
         self.batch_names = inputs + targets
         self._weight_names = frozenset(self.weights())
 
     def forward(self, batch: Tensors, mode: AbstractContextManager[object]) -> Tensor:
         with mode:
-            outputs = self.model(*(batch[name] for name in self._inputs))
+            outputs = self.model(*(batch[name] for name in self.input_names))
             loss = self.loss(outputs, *(batch[name] for name in self._targets))
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise L2NormError("the loss must be a tensor that holds one number")
@@ -85,7 +85,7 @@ class Objective(nn.Module):
 
     def outputs_of(self, tensors: Tensors, mode: AbstractContextManager[object]) -> list[Tensor]:
         weights = {name: tensors[name] for name in self.model_weights()}
-        inputs = tuple(tensors[name] for name in self._inputs)
+        inputs = tuple(tensors[name] for name in self.input_names)
         with mode:
             outputs = tree_leaves(functional_call(self.model, weights, inputs))
         return [output for output in outputs if isinstance(output, Tensor)]

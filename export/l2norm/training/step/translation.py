@@ -17,7 +17,7 @@ from l2norm.exporter import places
 from l2norm.ort.oldest import MAX_IR_VERSION
 from l2norm.torch import internals
 from l2norm.torch.onnx_translations import TRANSLATIONS
-from l2norm.training.step import batch_checks, faster
+from l2norm.training.step import batch_checks
 
 Table = Mapping[Any, Callable[..., Any]]
 aten = torch.ops.aten
@@ -32,7 +32,7 @@ class UntranslatableError(L2NormError):
 @functools.cache
 def _registry() -> Any:
     registry = internals.onnx_registry(_OPSET)
-    for table in TRANSLATIONS, faster.TRANSLATIONS, batch_checks.TRANSLATIONS:
+    for table in TRANSLATIONS, batch_checks.TRANSLATIONS:
         for operator, function in table.items():
             registry.register_op(operator, function)
     return registry
