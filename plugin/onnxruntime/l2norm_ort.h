@@ -20,6 +20,11 @@ struct OrtStatus;
 struct OrtStatus* l2norm_ort_register(struct OrtSessionOptions* options,
                                       const struct OrtApiBase* api_base);
 
+/* By default, a float16 node runs in float32 on the CPU, as ONNX Runtime's own operators do. If
+ * `use` is not 0, sessions that this thread creates from now on get the float16 kernels instead.
+ * Those are faster on a model's own inputs, but round what other nodes compute to float16. */
+void l2norm_ort_use_float16_kernels(int use);
+
 #ifdef __cplusplus
 }
 #endif

@@ -19,6 +19,17 @@ namespace {
 // The oldest API that has KernelContext_GetScratchBuffer. Every later runtime still serves it.
 constexpr uint32_t kApiVersion = 18;
 
+thread_local bool uses_float16_kernels = false;
+
+// ONNX Runtime runs a float16 model in float32 on the CPU, and rounds a value only for a node that
+// has a float16 kernel. So ours would round, or overflow, what the chain got in full. Listed under
+// a provider that no session has, float16 is still valid, and the node gets the float32 kernel.
+const char* ProviderFor(const Device& device, int32_t result_type) {
+  const bool is_widened = &device == &kCpuDevice && result_type == L2NORM_FLOAT16 &&
+                          BuildsType(L2NORM_FLOAT32) && !uses_float16_kernels;
+  return is_widened ? "NoExecutionProvider" : device.execution_provider;
+}
+
 // One operator, for one type on one device.
 class CustomOp : public OrtCustomOp {
  public:
@@ -27,7 +38,7 @@ class CustomOp : public OrtCustomOp {
     version = kApiVersion;
     GetName = [](const OrtCustomOp* self) { return Of(self).op_.name; };
     GetExecutionProviderType = [](const OrtCustomOp* self) {
-      return Of(self).device_.execution_provider;
+      return ProviderFor(Of(self).device_, Of(self).type_);
     };
     GetStartVersion = GetEndVersion = [](const OrtCustomOp*) { return kOperatorVersion; };
     GetInputTypeCount = [](const OrtCustomOp* self) { return Of(self).op_.inputs.size(); };
@@ -151,6 +162,8 @@ OpTable OpsByDevice(const OrtApi& api, std::initializer_list<const Device*> devi
 }
 
 }  // namespace
+
+void UseFloat16Kernels(bool use) noexcept { uses_float16_kernels = use; }
 
 OrtStatus* Register(OrtSessionOptions* options, const OrtApiBase* api_base,
                     std::initializer_list<const Device*> devices) noexcept {

@@ -12,6 +12,9 @@ namespace l2norm::ort {
 OrtStatus* Register(OrtSessionOptions* options, const OrtApiBase* api_base,
                     std::initializer_list<const Device*> devices) noexcept;
 
+// See l2norm_ort_use_float16_kernels.
+void UseFloat16Kernels(bool use) noexcept;
+
 }  // namespace l2norm::ort
 
 #endif  // L2NORM_ONNXRUNTIME_REGISTRATION_H_

@@ -298,6 +298,7 @@ def test_the_libraries_export_only_their_entry_points():
     assert exports(l2norm.ort.library_path()) == [
         "RegisterCustomOps",
         "l2norm_ort_register",
+        "l2norm_ort_use_float16_kernels",
         "l2norm_ort_use_instruction_set",
     ]
     assert all(name.startswith("l2norm_") for name in exports(native.find_library("l2norm")))

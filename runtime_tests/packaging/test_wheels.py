@@ -16,7 +16,10 @@ C_ABI = {
 }
 EXPORTS = {
     "l2norm": C_ABI,
-    "l2norm_ort": {"RegisterCustomOps", "l2norm_ort_register", "l2norm_ort_use_instruction_set"},
+    "l2norm_ort": {
+        *("RegisterCustomOps", "l2norm_ort_register"),
+        *("l2norm_ort_use_float16_kernels", "l2norm_ort_use_instruction_set"),
+    },
 }
 every_library = pytest.mark.parametrize("name", EXPORTS)
 

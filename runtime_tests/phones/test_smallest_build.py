@@ -97,12 +97,20 @@ def test_a_left_out_operator_runs_as_its_function(build, tmp_path):
     assert spec.COSINE not in ran
 
 
-@pytest.mark.parametrize("type_name", ["float16", "double"])
-def test_a_left_out_type_is_refused_when_the_session_opens(build, type_name):
-    model = fused(f"""head ({type_name}[n, 2] x) => ({type_name}[n, 2] y) {{
+def head(type_name):
+    return fused(f"""head ({type_name}[n, 2] x) => ({type_name}[n, 2] y) {{
         norm = ReduceL2<axes = [-1]>(x) y = Div(x, norm) }}""")
+
+
+def test_a_left_out_type_is_refused_when_the_session_opens(build):
     with pytest.raises(Exception, match=r"L2Normalization node .* built without .*L2NORM_TYPES"):
-        session_with(build / "prefix/lib/libl2norm_ort.so", model)
+        session_with(build / "prefix/lib/libl2norm_ort.so", head("double"))
+
+
+def test_the_float32_kernel_serves_a_float16_model(build):
+    session = session_with(build / "prefix/lib/libl2norm_ort.so", head("float16"))
+    [y] = session.run(None, {"x": np.float16([[3e4, 4e4]])})
+    np.testing.assert_array_equal(y, np.float16([[0.6, 0.8]]))
 
 
 def test_the_c_abi_names_the_option_that_left_a_kernel_out(build):

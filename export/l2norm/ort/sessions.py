@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from l2norm.errors import L2NormError, needs_extra
 from l2norm.native import require_library
 from l2norm.native.cuda import REMEDY
+from l2norm.ort.float16 import float16_kernels_if_exact
 from l2norm.ort.providers import CPU, CPU_LIBRARY, CUDA_LIBRARY, Providers, library_for
 from l2norm.ort.versions import check_operator_version
 
@@ -75,4 +76,5 @@ def session(
         kind = type(path_or_model).__name__
         raise L2NormError(f"the model must be a path, bytes or an onnx.ModelProto, got {kind}")
     check_operator_version(path_or_model)
-    return onnxruntime.InferenceSession(path_or_model, options, providers, **kwargs)
+    with float16_kernels_if_exact(path_or_model):
+        return onnxruntime.InferenceSession(path_or_model, options, providers, **kwargs)
