@@ -11,7 +11,7 @@ between two nodes. So the forward formula takes those risks only where the user'
 import math
 from collections.abc import Callable, Mapping, Sequence
 from enum import Flag
-from functools import reduce
+from functools import partial, reduce
 from operator import and_
 from typing import Any
 
@@ -19,6 +19,7 @@ import numpy as np
 import onnx_ir as ir
 
 from l2norm import spec
+from l2norm.errors import L2NormError
 from l2norm.graph.nodes import node_dtype
 
 STYLE = "fallback_style"  # the attribute that holds a node's Style
@@ -50,6 +51,7 @@ class Style(Flag):
     RANKS_AGREE = 128  # A and B need no reshaping
     IS_ONE_OPERATOR = 256  # LpNormalization, which is several times faster on short rows
     NARROWS_THE_NORM = 512  # from float64, so that the division is in float32
+    IS_A_MATMUL = 1024  # which every accelerator takes, and which a quantiser may narrow
 
 
 def style_of(node: ir.Node) -> Style:
@@ -87,7 +89,7 @@ class Expansion:
         body = self._formula()
         dtype = None if for_any_type else node_dtype(self._callers[0])
         if dtype is not None and dtype == self._stash.value:
-            return body(*inputs)
+            return body(*self._in_one_type(inputs))
         if dtype is None and not self._stash.is_ref():
             # Not every float16 converter retypes a Cast, but each retypes a constant.
             outputs = body(*(self._op("CastLike", x, self._real(0.0)) for x in inputs))
@@ -95,15 +97,38 @@ class Expansion:
             outputs = body(*map(self._widen, inputs))
         if dtype is not None:
             return [self._op("Cast", output, to=int(dtype)) for output in outputs]
-        outputs = [self._op("CastLike", y, inputs[0]) for y in outputs]
+        outputs = [self._op("CastLike", y, self._wider_input()) for y in outputs]
         if any(y.is_graph_output() for node in self._callers for y in node.outputs):
             # Without the Identity, ONNX Runtime would keep a needless Cast there, and its copy.
             return [self._op("Identity", y) for y in outputs]
         return outputs
 
+    def _in_one_type(self, inputs: Sequence[ir.Value]) -> Sequence[ir.Value]:
+        """For a node that has the stash type. Either input of a cosine may be narrower."""
+        if self._callers[0].op_type not in spec.COSINES:
+            return inputs
+        return [x if x.dtype == self._stash.value else self._widen(x) for x in inputs]
+
+    def _wider_input(self) -> ir.Value:
+        """The input that has the output's type. `fuse` always makes it the first."""
+        narrow = {
+            position
+            for node in self._callers
+            for position, value in enumerate(node.inputs)
+            if node.op_type in spec.COSINES and value and value.dtype
+            if value.dtype != node_dtype(node)
+        }
+        if len(narrow) > 1:
+            raise L2NormError(
+                f"one {self._callers[0].op_type} node has a narrower A and another a narrower B, "
+                "and one fallback function cannot serve both: swap the inputs of one"
+            )
+        return self._inputs[0 in narrow]
+
     def _formula(self) -> Callable[..., list[ir.Value]]:
         formulas: dict[str, Callable[..., list[ir.Value]]] = {
             spec.COSINE: self._cosine,
+            spec.PAIRWISE: self._pairwise,
             spec.FORWARD: self._forward,
             spec.GRADIENT: self._gradient,
             spec.SCALED_FORWARD: self._forward,
@@ -162,7 +187,10 @@ class Expansion:
         op = self._op
         if Style.RANKS_AGREE not in self._style:
             a, b = self._with_rank_of(a, b), self._with_rank_of(b, a)
-        cosine, keepdims = self._cosine_with_axes(a, b), self._attributes["keepdims"]
+        cosine, keepdims = (
+            self._in_range(self._cosine_with_axes(a, b)),
+            self._attributes["keepdims"],
+        )
         if all(node.attributes["keepdims"].value for node in self._callers):
             return [cosine]
         if all(node.attributes["keepdims"].value == 0 for node in self._callers):
@@ -173,19 +201,70 @@ class Expansion:
         op, has_min_product = self._op, self._is_used("min_product")
         if self._is_one_operator() and not has_min_product:
             return self._sum(self._scaled(self._lp_normalization(a), self._lp_normalization(b)))
-        # If all callers clamp the product, their chains had a Mul too, and no norm needs a guard.
-        is_clamped = self._all_exceed_zero(["min_product"])
-        bound = self._lower_bound(needs_guard=not is_clamped)
-        d_a, d_b = (self._denominator(self._norm(x, self._style), bound) for x in (a, b))
-        if is_clamped:
-            product = self._at_least(op("Mul", d_a, d_b), self._epsilon("min_product"))
-            return op("Div", self._sum(op("Mul", a, b)), product)
-        if has_min_product:
-            d_a = op("Max", d_a, op("Div", self._epsilon("min_product"), d_b))
+        d_a, d_b = self._denominators(a, b)
         if has_min_product or Style.MULTIPLIES_A_BY_B in self._style:
-            return op("Div", op("Div", self._sum(op("Mul", a, b)), d_b), d_a)
+            return self._quotient(self._sum(op("Mul", a, b)), d_a, d_b)
         # This is a * (b / d_b), with no Mul to quantise and no product to overflow float16.
         return op("Div", self._sum(op("Div", a, op("Div", d_b, b))), d_a)
+
+    def _pairwise(self, a: ir.Value, b: ir.Value) -> list[ir.Value]:
+        if self._is_used("min_product") or Style.MULTIPLIES_A_BY_B in self._style:
+            d_a, d_b = self._denominators(a, b)
+            return [self._in_range(self._quotient(self._dots(a, b), d_a, self._as_row(d_b)))]
+        return [self._in_range(self._dots(*self._forward(a), *self._forward(b)))]
+
+    def _denominators(self, a: ir.Value, b: ir.Value) -> list[ir.Value]:
+        bound = self._lower_bound(needs_guard=not self._all_exceed_zero(["min_product"]))
+        return [self._denominator(self._norm(x, self._style), bound) for x in (a, b)]
+
+    def _quotient(self, dots: ir.Value, d_a: ir.Value, d_b: ir.Value) -> ir.Value:
+        op = self._op
+        if self._all_exceed_zero(["min_product"]):  # Then every caller's chain had this Mul too.
+            return op(
+                "Div", dots, self._at_least(op("Mul", d_a, d_b), self._epsilon("min_product"))
+            )
+        if self._is_used("min_product"):
+            d_a = op("Max", d_a, op("Div", self._epsilon("min_product"), d_b))
+        return op("Div", op("Div", dots, d_b), d_a)
+
+    def _in_range(self, cosine: ir.Value) -> ir.Value:
+        """Rounding can take the cosine of equal rows past 1, where an Acos would give NaN."""
+        return self._op("Clip", cosine, self._real(-1.0), self._real(1.0))
+
+    def _as_row(self, column: ir.Value) -> ir.Value:
+        """From […, M, 1] to […, 1, M], at any rank."""
+        return self._op("Unsqueeze", self._op("Squeeze", column, self._ints(-1)), self._ints(-2))
+
+    def _dots(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        """Each row of a times each row of b."""
+        op, is_float = self._op, self._stash.value != ir.DataType.DOUBLE
+        if self._rank(1) != 2 or (Style.IS_A_MATMUL in self._style and is_float):
+            return self._matmul(a, b)
+        # With beta=1 or as a MatMul, ONNX Runtime's quantiser would narrow a constant table.
+        gemm = partial(op, "Gemm", transB=1, beta=0.0)
+        if self._rank(0) == 2:
+            return gemm(a, b)
+        leading = op("Slice", op("Shape", a), self._ints(0), self._ints(-1))
+        count = op("Slice", op("Shape", b), self._ints(0), self._ints(1))
+        return self._reshape(
+            gemm(op("Flatten", a, axis=-1), b), op("Concat", leading, count, axis=0)
+        )
+
+    def _matmul(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        # ONNX Runtime before 1.23 turns a Transpose and a MatMul into a node that has no float64.
+        is_float = not self._stash.is_ref() and self._stash.value != ir.DataType.DOUBLE
+        if (rank := self._rank(1)) and is_float:
+            columns = self._op("Transpose", b, perm=[*range(rank - 2), rank - 1, rank - 2])
+            return self._op("MatMul", a, columns)
+        if not rank or rank != self._rank(0):
+            a, b = self._with_rank_of(a, b), self._with_rank_of(b, a)
+        return self._op("Einsum", a, b, equation="...nd,...md->...nm")
+
+    def _rank(self, position: int) -> int | None:
+        """An input's rank, if the file gives it and it is the same in all callers."""
+        shapes = (getattr(node.inputs[position], "shape", None) for node in self._callers)
+        rank, *others = {None if shape is None else len(shape) for shape in shapes}
+        return None if others else rank
 
     def _with_rank_of(self, x: ir.Value, other: ir.Value) -> ir.Value:
         op, shape = self._op, self._op("Shape", x)

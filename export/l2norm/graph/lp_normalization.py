@@ -64,6 +64,9 @@ class LpNormalization(Expansion):
     def _cosine_with_axes(self, a: ir.Value, b: ir.Value) -> ir.Value:
         return self._sum(self._op("Mul", self._lp_normalization(a), self._lp_normalization(b)))
 
+    def _pairwise(self, a: ir.Value, b: ir.Value) -> list[ir.Value]:
+        return [self._in_range(self._matmul(self._lp_normalization(a), self._lp_normalization(b)))]
+
     def _lp_normalization(self, x: ir.Value) -> ir.Value:
         """Several axes are merged into one. With fixed sizes, only the two Reshapes stay to run."""
         op, axes = self._op, self._attributes["axes"].value

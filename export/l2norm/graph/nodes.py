@@ -93,8 +93,11 @@ def count_readers(value: ir.Value) -> int:
 
 
 def node_dtype(node: ir.Node) -> ir.DataType | None:
-    """The type of one of our nodes, whose tensors all have the same."""
-    return next((v.dtype for v in (*node.outputs, *node.inputs) if v and v.dtype), None)
+    """The type of one of our nodes. All its tensors have it, except a cosine's narrower input."""
+    known = [value.dtype for value in (*node.outputs, *node.inputs) if value and value.dtype]
+    if node.op_type in spec.COSINES and not node.outputs[0].dtype:
+        return ir.DataType(spec.cosine_type(*known)) if len(known) == 2 else None
+    return next(iter(known), None)
 
 
 def node_name(node: ir.Node) -> str:

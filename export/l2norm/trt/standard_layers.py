@@ -8,7 +8,7 @@ may round that constant to zero.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -35,21 +35,23 @@ class _Row(NamedTuple):
 
 def needs_unit(node: ir.Node) -> bool:
     """Float32 holds the square of every float16."""
-    return node_dtype(node) != ir.DataType.FLOAT16
+    types = {node_dtype(node), *(value.dtype for value in node.inputs if value)}
+    return ir.DataType.BFLOAT16 in types or node_dtype(node) != ir.DataType.FLOAT16
 
 
 class StandardLayers(Expansion):
     """Takes a row's largest magnitude as its unit."""
 
     def build(self, inputs: Sequence[ir.Value], *, for_any_type: bool) -> list[ir.Value]:
+        self._inputs = inputs
         formula, dtype = self._formula(), node_dtype(self._callers[0])
         # TensorRT has no float64. Its parser would narrow one, and make our infinity finite.
         self._stash = ir.AttrInt64("stash_type", int(ir.DataType.FLOAT))
         if dtype == ir.DataType.FLOAT:
-            return formula(*inputs)
+            return formula(*self._in_one_type(inputs))
         results = formula(*map(self._widen, inputs))
         if dtype is None:
-            return [self._op("CastLike", result, inputs[0]) for result in results]
+            return [self._op("CastLike", result, self._wider_input()) for result in results]
         return [self._op("Cast", result, to=int(dtype)) for result in results]
 
     def _forward(self, x: ir.Value, scale: ir.Value | None = None) -> list[ir.Value]:
@@ -80,15 +82,38 @@ class StandardLayers(Expansion):
         left, right = self._measure(a), self._measure(b)
         total = self._sum(op("Mul", self._over(a, left.unit), self._over(b, right.unit)))
         cosine = op("Div", op("Div", total, left.denominator), right.denominator)
-        if self._is_used("min_product"):
-            # Compared as square roots, which stay in range.
-            root = op("Mul", self._root_of_denominator(left), self._root_of_denominator(right))
-            least = op("Sqrt", self._epsilon("min_product"))
-            share = op("Where", op("Less", root, least), op("Div", root, least), self._real(1.0))
-            cosine = op("Mul", op("Mul", cosine, share), share)
+        cosine = self._clamped(cosine, left, right, align=lambda rows: rows)
         return [
             cosine if self._attributes["keepdims"].value else op("Squeeze", cosine, self._axes())
         ]
+
+    def _pairwise(self, a: ir.Value, b: ir.Value) -> list[ir.Value]:
+        left, right = self._measure(a), self._measure(b)
+        # The rows are normalised first, so that a float16 build's product stays in range.
+        cosine = self._matmul(self._normalised(a, left), self._normalised(b, right))
+        return [self._clamped(cosine, left, right, self._as_row)]
+
+    def _clamped(
+        self, cosine: ir.Value, left: _Row, right: _Row, align: Callable[[ir.Value], ir.Value]
+    ) -> ir.Value:
+        """With min_product, and within [-1, 1]. `align` lays B's rows out as in `cosine`."""
+        op = self._op
+        if self._is_used("min_product"):
+            # Compared as square roots, which stay in range.
+            root = op(
+                "Mul", self._root_of_denominator(left), align(self._root_of_denominator(right))
+            )
+            least = op("Sqrt", self._epsilon("min_product"))
+            share = op("Where", op("Less", root, least), op("Div", root, least), self._real(1.0))
+            cosine = op("Mul", op("Mul", cosine, share), share)
+        return self._in_range(cosine)
+
+    def _in_range(self, cosine: ir.Value) -> ir.Value:
+        """A GPU's Clip may drop a NaN."""
+        op = self._op
+        return op(
+            "Where", op("Greater", op("Abs", cosine), self._real(1.0)), op("Sign", cosine), cosine
+        )
 
     def _root_of_denominator(self, row: _Row) -> ir.Value:
         root = self._op("Sqrt", row.denominator)

@@ -232,8 +232,11 @@ class Facts:
                     attributes_from(node.op_type, attributes),
                 )
                 shapes = shape_rule([fact.shape for fact in inputs], ours)
+                dtype, other = inputs[0].dtype, inputs[-1].dtype
+                if node.op_type in spec.COSINES and dtype and other:
+                    dtype = ir.DataType(spec.cosine_type(dtype, other))
             for output, shape in zip(node.outputs, shapes, strict=True):
-                self.add_input(output, inputs[0].dtype, shape, inputs)
+                self.add_input(output, dtype, shape, inputs)
         elif node.domain not in STANDARD_DOMAINS:
             return
         elif node.op_type == "Constant":
