@@ -93,7 +93,7 @@ def main(
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             rows.append(pool.submit(measure, *size).result())
     columns = ["nodes", "weights MB", "load s", "fuse s", "save s", "fuse us/node", "peak MB"]
-    print_table("fuse, beside the source", [*columns, "written MB"], rows)
+    print_table("fuse, to a new file", [*columns, "written MB"], rows)
     print_line(str(describe()))
 
 

@@ -3,10 +3,11 @@ from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import onnx
 import pytest
 
-from l2norm import doctor, extras, spec
+from l2norm import doctor, extras, ort, spec
 from l2norm.cli import app
 from l2norm.native import cuda
 from runtime_tests.cli.running import chain, error_of, run, run_json, run_process, write
@@ -57,12 +58,20 @@ def test_unfuse_to_lp_normalization():
     assert {c["case"] for c in checks if c["error"] > c["limit"]} == {"inputs * 1e-14"}
 
 
-def test_fuse_says_which_weights_its_output_shares():
-    model = onnx.load(write("m.onnx", chain("x", "u") + "y = MatMul(u, w)", w=(8, 64)))
-    onnx.save(model, "m.onnx", save_as_external_data=True, location="m.data")
-    assert "keep 'm.data' beside it" in run("fuse", "m.onnx", "-o", "fused.onnx").stdout
-    Path("other").mkdir()
-    assert "shares" not in run("fuse", "m.onnx", "-o", "other/fused.onnx").stdout
+@pytest.mark.parametrize("command", ["fuse", "unfuse"])
+def test_an_output_survives_the_next_export_of_its_source(command):
+    def export(weight):
+        model = onnx.load(write("m.onnx", chain("x", "u") + "y = MatMul(u, w)", w=(8, 64)))
+        [w] = (tensor for tensor in model.graph.initializer if tensor.name == "w")
+        w.CopyFrom(onnx.numpy_helper.from_array(np.full((8, 64), weight, np.float32), "w"))
+        Path("m.onnx.data").unlink(missing_ok=True)
+        onnx.save(model, "m.onnx", save_as_external_data=True, location="m.onnx.data")
+
+    export(weight=1)
+    run(command, "m.onnx", "-o", "v1.onnx")
+    export(weight=2)
+    [y] = ort.session("v1.onnx").run(None, {"x": np.eye(8, dtype=np.float32)})
+    np.testing.assert_allclose(y, 1, rtol=1e-6)
 
 
 def test_inspect_guards_a_pipeline():

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -16,7 +17,7 @@ from onnx import numpy_helper
 import l2norm
 from l2norm import L2NormError
 from l2norm.graph import fuse_model, load_model, save_model, tensors
-from l2norm.graph.files import save_export
+from l2norm.graph.files import save_export, weights_files
 from runtime_tests.graph.support import NORM, assert_same, make_feeds, parse, run
 
 
@@ -170,9 +171,9 @@ def weights_of(folder):
     }
 
 
-@pytest.mark.parametrize("target", ["model.onnx", "fused.onnx", "../alias/fused.onnx"])
+@pytest.mark.parametrize("target", ["model.onnx", "../alias/model.onnx", "../alias/fused.onnx"])
 @pytest.mark.parametrize("layout", ["one file", "subfolder", "a file each", "link", "hard link"])
-def test_beside_its_source_a_model_reads_the_same_bytes(tmp_path, layout, target):
+def test_only_a_model_saved_over_itself_keeps_its_weights_files(tmp_path, layout, target):
     (tmp_path / "in" / "weights").mkdir(parents=True)
     (tmp_path / "alias").symlink_to("in")
     source = tmp_path / "in" / "model.onnx"
@@ -187,16 +188,36 @@ def test_beside_its_source_a_model_reads_the_same_bytes(tmp_path, layout, target
         os.link(source.with_name("w"), tmp_path / "cached")
     backup, before = shutil.copy(source, source.with_suffix(".bak")), weights_of(source.parent)
     fuse_file(source, source.parent / target)
-    assert weights_of(source.parent) == before
-    assert_runs_like(source.parent / target)
+    after = weights_of(source.parent)
     assert_runs_like(backup)
+    if "fused" in target:
+        assert after.pop(source.with_name("fused.onnx.data"))
+        for file in before:
+            file.write_bytes(b"")
+    assert after == before
+    assert_runs_like(source.parent / target)
 
 
-def test_new_constants_go_in_the_model_file(source):
+@pytest.mark.parametrize("how", ["link", "same bytes"])
+def test_no_other_name_shares_the_weights(tmp_path, how):
+    source, target = tmp_path / "model.onnx", tmp_path / "latest.onnx"
+    if how == "link":
+        save_external(make_model(), source)
+        target.symlink_to(source)
+        fuse_file(target, target)
+    else:
+        save_model(ir.from_proto(make_model()), target, external_data=True)
+        fuse_file(target.rename(source), target)
+    for file in weights_files(load_model(source)):
+        file.write_bytes(b"")
+    assert_runs_like(target)
+
+
+def test_in_place_new_constants_go_in_the_model_file(source):
     model = load_model(source)
     model.graph.register_initializer(ir.val("new", const_value=ir.tensor(np.ones(4096))))
-    save_model(model, source.with_name("other.onnx"))
-    assert set(contents(source.parent)) == {"model.onnx", "model.onnx.data", "other.onnx"}
+    save_model(model, source)
+    assert set(contents(source.parent)) == {"model.onnx", "model.onnx.data"}
 
 
 def test_model_loaded_twice(source, tmp_path):
@@ -288,16 +309,18 @@ def test_model_over_2_gb_is_fused_without_reading_its_weights(source):
     model = load_model(source)
     tracemalloc.start()
     report = fuse_model(model)
-    save_model(model, source.with_name("fused.onnx"))
+    save_model(model, source)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(report.sites) == 1
     assert peak < 2**22
-    assert [path.name for path in source.parent.glob("fused*")] == ["fused.onnx"]
+    assert len(list(source.parent.iterdir())) == 3
     assert model.graph.initializers["w"].const_value.raw is None
 
 
-def test_weights_are_copied_in_chunks(source, tmp_path, monkeypatch):
+@pytest.mark.parametrize("failure", [OSError(18, "Invalid cross-device link"), 0])
+def test_weights_that_cannot_be_cloned_are_copied_in_chunks(source, tmp_path, monkeypatch, failure):
+    monkeypatch.setattr(os, "copy_file_range", mock.Mock(side_effect=[failure]), raising=False)
     monkeypatch.setattr(tensors, "_CHUNK_BYTES", 7)
     fuse_file(source, tmp_path / "out.onnx")
     assert_runs_like(tmp_path / "out.onnx")

@@ -97,13 +97,8 @@ def _rewrite(source: Path, target: Path, *, undo: bool = False, **settings: bool
         from l2norm import graph
 
         model = graph.load_model(source)
-        read = graph.files_in_use(model)
         step("Finding normalisations")
         report = graph.unfuse_model(model, **settings) if undo else graph.fuse_model(model)
         step(f"Writing {target}")
         graph.save_model(model, target)
-        is_copy = read and not target.samefile(source)
-        if is_copy and (shared := read & graph.files_in_use(graph.load_model(target))):
-            names = ", ".join(sorted(repr(file.name) for file in shared))
-            report.notes.append(f"The output shares the input's weights: keep {names} beside it.")
     return report

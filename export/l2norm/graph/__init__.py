@@ -1,6 +1,6 @@
 """Finding, fusing and unfusing L2 normalisations in ONNX models. Needs only onnx and onnx-ir."""
 
-from l2norm.graph.files import files_in_use, load_model, save_model
+from l2norm.graph.files import load_model, save_model
 from l2norm.graph.functions import add_functions
 from l2norm.graph.fusion import FusePass, fuse, fuse_model
 from l2norm.graph.nodes import node_attributes, our_nodes, read_attributes
@@ -15,7 +15,6 @@ __all__ = [
     "Report",
     "Site",
     "add_functions",
-    "files_in_use",
     "from_proto",
     "fuse",
     "fuse_model",

@@ -1,6 +1,7 @@
 """Reading and writing model files.
 
-Nobody can know which models read a weights file, so rewriting a model never changes or deletes one.
+Each model owns its weights file, since an exporter may write over its own at any time. But a backup
+may read one too, so rewriting a model never changes or deletes a weights file.
 """
 
 import filecmp
@@ -24,6 +25,8 @@ from l2norm.staging import publish, scratch_beside, sync
 MAX_PROTO_BYTES = 2**31 - 1  # protobuf's limit
 _MAX_INLINE_BYTES = 2**31 - 2**28  # leaves room for the graph itself
 _ALIGNMENT = 64
+_BLOCK_BYTES = 2**16  # A file system clones only whole blocks, so large tensors start on one.
+_SOURCE = "l2norm.source"  # in `meta`: the file that was loaded
 _WEIGHTS_READ = "l2norm.weights_read"  # in `meta`: each weights file and its stamp at loading
 
 
@@ -32,6 +35,7 @@ def load_model(path: str | os.PathLike[str]) -> ir.Model:
     path = Path(path)
     with failing_to("read", path, L2NormError):
         model = from_proto(_read_proto(path))
+        model.meta[_SOURCE] = path.resolve()
         stamps = model.meta[_WEIGHTS_READ] = {}
         locate = cache(partial(_locate_weights, path))
         for tensor, replace in list(tensors.tensor_slots(model)):
@@ -85,11 +89,14 @@ def _locate_weights(model_path: Path, location: str) -> tuple[Path, str]:
 
 def weights_files(model: ir.Model) -> set[Path]:
     """The external data files that the model reads, or read when it was loaded."""
-    return {*model.meta.get(_WEIGHTS_READ, ()), *files_in_use(model)}
+    return {*model.meta.get(_WEIGHTS_READ, ()), *_files_in_use(model)}
 
 
-def files_in_use(model: ir.Model) -> set[Path]:
-    """The external data files that the model reads now."""
+def _is_weights_file(path: Path, model: ir.Model) -> bool:
+    return path.exists() and any(f.exists() and path.samefile(f) for f in weights_files(model))
+
+
+def _files_in_use(model: ir.Model) -> set[Path]:
     slots = tensors.tensor_slots(model)
     return set(map(Path, {t.path for t, _ in slots if isinstance(t, ir.ExternalTensor)}))
 
@@ -99,9 +106,9 @@ def save_model(
 ) -> None:
     """Write the model. A model already at `path`, even the one being read, survives any failure.
 
-    Saved beside its weights files, the model keeps pointing at them. Saved elsewhere, it gets a
-    new one. `external_data=True` also moves out the weights that were in the model file, and
-    False brings all of them into it, if they fit. No existing weights file is changed.
+    A model that is saved over itself keeps its weights files. Under any other name, it gets a new
+    one. `external_data=True` also moves out the weights that were in the model file, and False
+    brings all of them into it, if they fit. No existing weights file is changed.
     """
     path = Path(path)
     with _saving(model, path) as scratch:
@@ -131,11 +138,10 @@ def _saving(model: ir.Model, path: Path) -> Iterator[Path]:
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_beside(path))
         stack.enter_context(failing_to("write", path, L2NormError))
-        for file in weights_files(model):
-            if path.exists() and file.exists() and path.samefile(file):
-                raise L2NormError("it holds the model's weights")
+        if _is_weights_file(path, model):
+            raise L2NormError("it holds the model's weights")
         stamps = model.meta.get(_WEIGHTS_READ, {})
-        for file in files_in_use(model):
+        for file in _files_in_use(model):
             if not file.is_file() or stamps.get(file) not in (None, _stamp(file)):
                 raise L2NormError(f"its weights {str(file)!r} are gone or changed since loading")
         for tensor, replace in tensors.tensor_slots(model):
@@ -147,7 +153,9 @@ def _place_weights(model: ir.Model, path: Path, external_data: bool | None) -> l
     """Read the tensors that belong in the model file, and return those for a new weights file."""
     slots = list(tensors.tensor_slots(model))
     fits = sum(tensors.stored_bytes(tensor) for tensor, _ in slots) <= _MAX_INLINE_BYTES
-    if external_data is not False or not fits:
+    # A link is replaced and not followed, so saving over one makes a model of a new name.
+    is_in_place = model.meta.get(_SOURCE) == path.parent.resolve() / path.name
+    if is_in_place and (external_data is not False or not fits):
         slots = [slot for slot in slots if not tensors.is_weight_in(path.parent, slot[0])]
     if external_data is None:
         external_data = any(
@@ -174,7 +182,8 @@ def _write(
     staged = _stage_weights(weights, scratch)
     names = (Path(f"{path}.{number}.data" if number else f"{path}.data") for number in count())
     while os.path.lexists(name := next(names)):
-        if reuse and not name.is_symlink() and filecmp.cmp(name, staged, shallow=False):
+        may_be_reused = reuse and not name.is_symlink() and not _is_weights_file(name, model)
+        if may_be_reused and filecmp.cmp(name, staged, shallow=False):
             publish((_stage_model(model, weights, name, scratch), path))
             return None
     staged_model = _stage_model(model, weights, name, scratch)
@@ -192,15 +201,17 @@ def _write(
 def _offsets(weights: Sequence[tensors.Slot]) -> Iterator[int]:
     offset = 0
     for tensor, _ in weights:
+        offset += -offset % (_BLOCK_BYTES if tensor.nbytes >= 16 * _BLOCK_BYTES else _ALIGNMENT)
         yield offset
-        offset += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+        offset += tensor.nbytes
 
 
 def _stage_weights(weights: Sequence[tensors.Slot], scratch: Path) -> Path:
     with (staged := scratch / "weights").open("wb") as file:
         for (tensor, _), offset in zip(weights, _offsets(weights), strict=True):
             file.seek(offset)
-            tensors.copy_bytes(tensor, file)
+            if not tensors.clone_bytes(tensor, file):
+                tensors.copy_bytes(tensor, file)
     return staged
 
 

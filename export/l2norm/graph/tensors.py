@@ -1,6 +1,8 @@
 """Reaching a model's tensors without loading them."""
 
+import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from io import BytesIO
 from pathlib import Path
@@ -87,6 +89,23 @@ def copy_bytes(tensor: ir.TensorProtocol, target: BinaryIO) -> None:
             wanted = min(_CHUNK_BYTES, tensor.nbytes - start)
             if target.write(source.read(wanted)) != wanted:
                 raise L2NormError(f"the external data {tensor.path!r} is truncated")
+
+
+def clone_bytes(tensor: ir.TensorProtocol, target: BinaryIO) -> bool:
+    """True if Linux copied the external tensor for us, which on Btrfs or XFS takes no space."""
+    if not (isinstance(tensor, ir.ExternalTensor) and hasattr(os, "copy_file_range")):
+        return False
+    _refuse_outside(tensor)
+    done = 0
+    with Path(tensor.path).open("rb") as source, suppress(OSError):  # as between two disks
+        starts = (tensor.offset or 0, target.tell())
+        while done < tensor.nbytes and (
+            copied := os.copy_file_range(
+                source.fileno(), target.fileno(), tensor.nbytes - done, *(s + done for s in starts)
+            )
+        ):
+            done += copied
+    return done == tensor.nbytes
 
 
 def read_tensor(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
