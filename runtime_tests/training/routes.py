@@ -77,3 +77,12 @@ def export_summed(model, x, folder, **options):
     """A step that by default minimises the sum of the outputs, with SGD."""
     defaults = {"loss": torch.sum, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
     return l2norm.training.export_step(model, x, folder, **{**defaults, **options})
+
+
+def run_bare(path, **given):
+    """A graph of a step's folder on the initial state, with neither `Trainer` nor our library."""
+    session = onnxruntime.InferenceSession(path)
+    with np.load(path.with_name("initial_state.npz")) as stored:
+        given = {name.removeprefix("state/"): x for name, x in stored.items()} | given
+    results = session.run(None, {x.name: np.asarray(given[x.name]) for x in session.get_inputs()})
+    return {output.name: x for output, x in zip(session.get_outputs(), results, strict=True)}

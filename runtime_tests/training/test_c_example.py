@@ -5,87 +5,38 @@ import resource
 import shutil
 import signal
 import struct
-import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import l2norm
-from l2norm.training import Trainer, step_format
+from l2norm.training import Trainer, state_files, step_format
 from runtime_tests import arm64, builds
 from runtime_tests.training import stored
+from runtime_tests.training.c_program import Program, build_example, saved
 
-SOURCE = builds.ROOT / "examples" / "c" / "training"
-WARNINGS = "-Wall -Wextra -Wconversion -pedantic -Werror"
 STEPS = 6
 
 
-class Program:
-    def __init__(self, *command):
-        self.command = command
-
-    def using(self, *options):
-        return Program(*self.command, *options)
-
-    def train(self, *arguments):
-        printed = builds.run(*self.command, "train", *arguments)
-        return [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
-
-    def predict(self, folder, checkpoint, inputs):
-        outputs = checkpoint.with_name("outputs.npz")
-        builds.run(*self.command, "predict", folder, checkpoint, inputs, outputs)
-        with np.load(outputs) as archive:
-            return [archive[f"output_{index}"] for index in range(len(archive))]
-
-    def error(self, *arguments, **options):
-        command = list(map(str, (*self.command, *arguments)))
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", **options)
-        assert done.returncode == 1, done.stderr
-        assert not re.search("Sanitizer|runtime error", done.stderr), done.stderr
-        return done.stderr
-
-
-def build_example(folder, headers, library, flags="", **definitions):
-    return builds.cmake_build(
-        SOURCE,
-        folder / "example",
-        ONNXRUNTIME_INCLUDE_DIR=headers,
-        ONNXRUNTIME_LIBRARY=shutil.copy(library, folder / "libonnxruntime.so.1"),
-        CMAKE_C_FLAGS=f"{WARNINGS} {flags}",
-        **definitions,
-    ).joinpath("on_device")
-
-
-@pytest.fixture(scope="module")
-def headers(tmp_path_factory):
-    return builds.onnx_runtime_headers(tmp_path_factory.mktemp("headers"))
-
-
-@pytest.fixture(scope="module")
-def program(headers, tmp_path_factory):
-    [library] = Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*")
-    flags = "-g -fsanitize=address,undefined -fno-sanitize-recover=all"
-    return Program(build_example(tmp_path_factory.mktemp("c"), headers, library, flags))
-
-
 class Mixed(nn.Module):
-    """Inputs of every kind, two outputs, buffers, dropout, and a name that is not ASCII."""
+    """Inputs of every kind, two outputs, buffers, dropout, frozen layers, a non-ASCII name."""
 
     def __init__(self):
         super().__init__()
         self.wörter, self.norm = nn.Embedding(7, 4), nn.BatchNorm1d(4)
         self.dropout, self.centres = nn.Dropout(0.25), nn.Parameter(torch.randn(3, 4))
         self.gain = nn.Parameter(torch.tensor(2.0, dtype=torch.float64))
+        self.frozen = nn.Sequential(nn.Linear(4, 80), nn.Linear(80, 4)).requires_grad_(False)
 
     def forward(self, x, ids, mask, temperature):
-        features = self.dropout(self.norm(x) + (self.wörter(ids) * mask[..., None]).sum(1))
+        features = self.norm(self.frozen(x)) + (self.wörter(ids) * mask[..., None]).sum(1)
+        features = self.dropout(features)
         scores = F.linear(F.normalize(features), F.normalize(self.centres)) / temperature
         return scores, features[:, 0].double() * self.gain
 
@@ -104,11 +55,6 @@ def mixed_batch(seed):
         "target_0": random.integers(3, size=size),
         "target_1": random.normal(size=size),
     }
-
-
-def saved(path, arrays):
-    np.savez(path, **arrays)
-    return path
 
 
 @pytest.fixture(scope="module")
@@ -225,6 +171,7 @@ def test_a_failed_step_leaves_the_state_as_it_was(program, folder, batches, tmp_
         "data type": {**good, "input_0": good["input_0"].astype(np.float64)},
         "C order": {**good, "input_0": np.asfortranarray(good["input_0"])},
         "Non-zero status": {**good, "target_0": good["target_0"] + 10**7},
+        "step/loss: it is not finite": {**good, "input_0": good["input_0"] * np.nan},
     }
     bad = [saved(tmp_path / f"{index}.npz", batch) for index, batch in enumerate(causes.values())]
     printed = program.error("train", folder, tmp_path / "bad.npz", batches[0], *bad, batches[1])
@@ -262,7 +209,7 @@ def test_a_damaged_or_foreign_checkpoint_is_named_and_kept(program, folder, batc
     assert_refused("not a state", batches[0].read_bytes())
     saved(path, {**arrays, "state/centres": weights.reshape(4, 3)})
     assert_refused("'state/centres' has another type or shape")
-    saved(path, {**arrays, "l2norm_state_version": 2})
+    saved(path, {**arrays, "l2norm_state_version": 3})
     assert_refused("newer")
     np.savez_compressed(path, **arrays)
     assert_refused("compressed")
@@ -270,14 +217,14 @@ def test_a_damaged_or_foreign_checkpoint_is_named_and_kept(program, folder, batc
 
 def test_no_damage_to_a_file_crashes_a_reader_or_changes_an_array(program, tmp_path):
     state, original = {"weight": np.float32([[3, 4]])}, tmp_path / "original.npz"
-    step_format.write_state(state, original)
+    state_files.write_state(state_files.StateFile(state, 0), original)
     whole, paths = original.read_bytes(), []
     for index, byte in enumerate(whole):
         for damaged in whole[:index], whole[:index] + bytes([byte ^ 0x41]) + whole[index + 1 :]:
             paths.append(path := tmp_path / f"{len(paths)}.npz")
             path.write_bytes(damaged)
             try:
-                read = step_format.read_state(path)
+                read = state_files.read_state(path).arrays
             except l2norm.L2NormError:
                 continue
             # An array that has lost its name is missed when the state is loaded.

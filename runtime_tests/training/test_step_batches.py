@@ -1,7 +1,6 @@
 """A batch that PyTorch would reject fails inside the graph, and the state stays as it was."""
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +8,7 @@ from torch import nn
 
 from l2norm import L2NormError
 from l2norm.training import Trainer, step_format
-from runtime_tests.training.routes import export_summed
+from runtime_tests.training.routes import export_summed, run_bare
 
 # Each column of the integer input has one use.
 USES = ID, LABEL, GATHERED, SELECTED, SCATTERED, INDEXED, HOT, DIVISOR = range(8)
@@ -88,10 +87,8 @@ def test_a_rejected_batch_names_its_cause_and_changes_nothing(exported, bad, cau
 )
 def test_the_graph_itself_fails_with_neither_trainer_nor_library(exported, bad, cause):
     _, folder, _ = exported
-    session = onnxruntime.InferenceSession(folder / step_format.STEP_MODEL)
-    feeds = {**Trainer(folder).state, "input_0": bad[0].numpy(), "input_1": bad[1].numpy()}
     with pytest.raises(Exception, match=cause):
-        session.run(None, feeds)
+        run_bare(folder / step_format.GRADIENT_MODEL, input_0=bad[0], input_1=bad[1])
 
 
 def test_what_pytorch_accepts_passes(exported):

@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,6 +12,7 @@ from torch import nn
 
 from l2norm.training import Trainer, export_step, step_format
 from runtime_tests.training.models import Branches, gradients_of, operators_in
+from runtime_tests.training.routes import run_bare
 
 pytestmark = pytest.mark.every_onnxruntime
 
@@ -20,13 +20,11 @@ pytestmark = pytest.mark.every_onnxruntime
 def export(model, x, folder, **options):
     defaults = {"loss": torch.sum, "optimizer": torch.optim.AdamW(model.parameters(), 0.01)}
     export_step(model, x, folder, **{**defaults, **options})
-    return operators_in(folder / step_format.STEP_MODEL)
+    return operators_in(folder / step_format.GRADIENT_MODEL)
 
 
 def assert_autograds(model, x, folder):
     """With no library of ours, as ONNX Runtime alone would run the file."""
-    session = onnxruntime.InferenceSession(folder / step_format.STEP_MODEL)
-    feeds = {"input_0": x.numpy(), **Trainer(folder).state}
     twin = copy.deepcopy(model)
     gradients = gradients_of(twin, loss := twin(x).sum())
     expected = {step_format.GRADIENT + name: value for name, value in gradients.items()}
@@ -35,9 +33,8 @@ def assert_autograds(model, x, folder):
     # The exporter rounds Python's numbers, such as an epsilon, to float32.
     share = 2e-5 if x.dtype == torch.float32 else 2e-7
     # A buffer that the step leaves alone has no output.
-    actual = {step_format.NEXT + name: value for name, value in feeds.items()}
-    names = [output.name for output in session.get_outputs()]
-    actual.update(zip(names, session.run(names, feeds), strict=True))
+    actual = {step_format.NEXT + name: value for name, value in Trainer(folder).state.items()}
+    actual |= run_bare(folder / step_format.GRADIENT_MODEL, input_0=x)
     for name, value in expected.items():
         limit = share * np.abs(value).max()
         np.testing.assert_allclose(actual[name], value, rtol=0, atol=limit, err_msg=name)
@@ -54,7 +51,7 @@ class Squared(Branches):
 def check_branches(functions, shape, folder, dtype=torch.float32):
     model = (Branches if dtype == torch.float32 else Squared)(shape, functions).to(dtype)
     operators = export(model, torch.randn(3, *shape, dtype=dtype), folder)
-    onnx.checker.check_model(folder / step_format.STEP_MODEL, full_check=True)
+    onnx.checker.check_model(folder / step_format.GRADIENT_MODEL, full_check=True)
     for batch in 1, 5:
         assert_autograds(model, torch.randn(batch, *shape, dtype=dtype), folder)
     return operators

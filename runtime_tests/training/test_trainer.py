@@ -27,7 +27,7 @@ def test_a_version_1_folder_trains_and_its_checkpoint_resumes():
 
 
 def test_the_step_runs_without_our_library():
-    session = onnxruntime.InferenceSession(FOLDER / step_format.STEP_MODEL)
+    session = onnxruntime.InferenceSession(FOLDER / step_format.STEP_MODEL_1)
     feeds = {"input_0": X.numpy(), "target_0": TARGET.numpy(), **Trainer(FOLDER).state}
     for name, expected in Trainer(FOLDER).gradients(X, TARGET).items():
         np.testing.assert_allclose(session.run([f"gradient/{name}"], feeds)[0], expected, rtol=1e-5)
@@ -83,7 +83,7 @@ def rewritten(**changes):
         (rewritten(**{"state/weight": np.array([None])}), "damaged"),
         (rewritten(**{"state/weight": np.zeros(3, "float32")}), r"'weight' is float32\[3\]"),
         (rewritten(**{"state/bias": np.zeros(1)}), "another model"),
-        (rewritten(l2norm_state_version=2), "version 2.*upgrade"),
+        (rewritten(l2norm_state_version=3), "version 3.*upgrade"),
     ],
 )
 def test_a_bad_checkpoint_is_refused(write, message, tmp_path):
@@ -93,7 +93,7 @@ def test_a_bad_checkpoint_is_refused(write, message, tmp_path):
 
 
 def test_a_newer_operator_version_is_refused(tmp_path):
-    path = shutil.copytree(FOLDER, tmp_path / "step") / step_format.STEP_MODEL
+    path = shutil.copytree(FOLDER, tmp_path / "step") / step_format.STEP_MODEL_1
     model = onnx.load(path)
     next(opset for opset in model.opset_import if opset.domain == spec.DOMAIN).version = 2
     onnx.save(model, path)

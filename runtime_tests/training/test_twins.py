@@ -24,7 +24,7 @@ def step_graph(model, x, labels, folder):
     l2norm.training.export_step(
         model, x, folder, loss=F.cross_entropy, optimizer=optimizer, targets=labels
     )
-    return partial(l2norm.training.Trainer, folder), folder / "step_model.onnx"
+    return partial(l2norm.training.Trainer, folder), folder / "gradient_model.onnx"
 
 
 def training_api(model, x, labels, folder, suffix=".onnx"):

@@ -1,74 +1,36 @@
-"""The folder that `export_step` writes and `Trainer` reads. Users keep these files."""
+"""The names in the folder that `export_step` writes and `Trainer` reads. Users keep these files."""
 
-import struct
-import zipfile
-from collections.abc import Mapping
-from pathlib import Path
+VERSION = 2
 
-import numpy as np
-
-from l2norm.errors import L2NormError
-from l2norm.staging import staged
-
-VERSION = 1
-
-STEP_MODEL = "step_model.onnx"  # (batch, state) -> (loss, changed state, gradients)
-EVAL_MODEL = "eval_model.onnx"  # (inputs, weights) -> the model's outputs
+GRADIENT_MODEL = "gradient_model.onnx"  # (batch, state) -> (loss, gradients, changed buffers)
+SUM_MODEL = "sum_model.onnx"  # (gradients, held gradients) -> their sums
+UPDATE_MODEL = "update_model.onnx"  # (gradients or their sums, state) -> changed state
+EVAL_MODEL = "eval_model.onnx"  # (inputs, state) -> the model's outputs in evaluation mode
+LOSS_MODEL = "loss_model.onnx"  # (batch, state) -> the loss in evaluation mode; may be absent
 INITIAL_STATE = "initial_state.npz"
+# Format 1 has both halves of a step in this graph, and frozen weights in its state.
+STEP_MODEL_1 = "step_model.onnx"
 
 # The state is the model's parameters and buffers under their PyTorch names, and the rest under
 # names with a slash.
+STEPS = "optimizer/steps"
+LEARNING_RATES = "optimizer/learning_rates"
+HELD_BATCHES = "step/held_batches"  # whose gradients are waiting for the next update
+HELD = "held/"  # The sums of those gradients. The state has them only while there are any.
+
 LOSS = "step/loss"
 NEXT = "next/"
 GRADIENT = "gradient/"
-STEPS = "optimizer/steps"
-LEARNING_RATES = "optimizer/learning_rates"
-# A step with this key in its metadata may be given the same memory for NAME and next/NAME.
-IN_PLACE = "l2norm_in_place"
 
-_VERSION_KEY = "l2norm_state_version"
-_STATE = "state/"
-
-_ALIGNMENT = 64  # That of an array within its .npy file.
-_PADDING_FIELD = 0xD935  # Android's ZIP field for alignment. Readers skip fields that they lack.
-_FIXED_HEADER_SIZE = 30 + 20 + 6  # An entry's header, its ZIP64 field, and the padding's own start.
+# In each file, that of the frozen weights. Graphs have it in their metadata, in hexadecimal.
+FINGERPRINT = "l2norm_fingerprint"
+FROZEN_FILES = f"frozen_{'[0-9a-f]' * 16}.npz"
 
 
-def write_state(state: Mapping[str, np.ndarray], path: Path) -> None:
-    """An .npz whose arrays are uncompressed, aligned and in C order, so that C can read them."""
-    arrays = {_STATE + name: array for name, array in state.items()}
-    with (
-        staged(path.parent) as scratch,
-        (scratch / path.name).open("wb") as file,
-        zipfile.ZipFile(file, "w") as archive,
-    ):
-        for name, array in {_VERSION_KEY: np.array(VERSION, np.int64), **arrays}.items():
-            with archive.open(_aligned(f"{name}.npy", file.tell()), "w", force_zip64=True) as entry:
-                np.lib.format.write_array(entry, np.asarray(array, order="C"), allow_pickle=False)
+def hexadecimal(fingerprint: int) -> str:
+    return f"{fingerprint:016x}"
 
 
-def _aligned(name: str, offset: int) -> zipfile.ZipInfo:
-    zeros = -(offset + _FIXED_HEADER_SIZE + len(name.encode())) % _ALIGNMENT
-    entry = zipfile.ZipInfo(name)
-    entry.extra = struct.pack(f"<3H{zeros}x", _PADDING_FIELD, 2 + zeros, _ALIGNMENT)
-    return entry
-
-
-def read_state(path: Path) -> dict[str, np.ndarray]:
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            version = int(archive[_VERSION_KEY])
-            names = [name for name in archive if name.startswith(_STATE) and version <= VERSION]
-            state = {name.removeprefix(_STATE): archive[name] for name in names}
-    except OSError as error:
-        raise L2NormError(f"cannot read {str(path)!r}: {error.strerror or error}") from error
-    except MemoryError:
-        raise
-    except Exception as error:  # What zipfile and NumPy raise on damage shares no narrower base.
-        raise L2NormError(f"{str(path)!r} is damaged or not a state saved by l2norm") from error
-    if version > VERSION:
-        raise L2NormError(
-            f"{str(path)!r} has format version {version}, and this release reads version "
-            f"{VERSION}: upgrade l2norm"
-        )
-    return state
+def frozen_file(fingerprint: int) -> str:
+    """Other weights get another name, so no graph can read those of another export."""
+    return f"frozen_{hexadecimal(fingerprint)}.npz"

@@ -1,149 +1,174 @@
-"""The updates of `torch.optim`'s SGD, Adam and AdamW as pure functions of tensors.
+"""The state and the update rules of `torch.optim`'s SGD, Adam and AdamW, the rules in ONNX."""
 
-PyTorch's own keep their step count and learning rate in Python, which a trace would freeze.
-"""
-
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from l2norm.errors import L2NormError
-from l2norm.training import step_format
-from l2norm.training.step.signature import Tensors
+
+Values = dict[str, ir.Value]
 
 
-class _Rule:
+def operator(tape: ir.tape.Tape, op_type: str, *operands: ir.Value | float) -> ir.Value:
+    """Numbers become float64 constants: 1 - 0.999 has only four good digits in float32."""
+    inputs = [
+        x if isinstance(x, ir.Value) else tape.op("Constant", [], {"value": _float64(x)})
+        for x in operands
+    ]
+    return tape.op(op_type, inputs)
+
+
+def _float64(number: float) -> ir.TensorProtocol:
+    return ir.tensor(np.array(float(number)))
+
+
+@dataclass(frozen=True)
+class Scalars:
+    """Float64 values of the graph."""
+
+    rate: ir.Value
+    count: ir.Value  # of steps, this one included
+    factor: ir.Value  # for the gradients, from averaging and clipping
+
+
+class Rule:
     """One step of the weights that share options, a step count and a type.
 
     Each operation on a weight is a pass over its memory, so the scalars are combined here, once.
     """
 
     def __init__(
-        self, options: Mapping[str, Any], rate: Tensor, count: Tensor, dtype: torch.dtype
+        self, tape: ir.tape.Tape, options: Mapping[str, Any], scalars: Scalars, dtype: ir.DataType
     ) -> None:
-        self._options = options
-        self._rate = rate.to(dtype)
-        self._shrinkage = (1 - rate * options["weight_decay"]).to(dtype)
+        self._tape, self._options, self._dtype = tape, options, dtype
+        op, self._decay = self._op, options["weight_decay"]
+        self._factor = op("Neg", scalars.factor) if options["maximize"] else scalars.factor
+        self._shrinkage = op("Sub", 1, op("Mul", scalars.rate, self._decay))
+        self._rate = scalars.rate
+        self._prepare(scalars)
 
-    def apply(self, weight: Tensor, gradient: Tensor, slots: Tensors) -> Tensor:
+    def _op(self, op_type: str, *operands: ir.Value | float) -> ir.Value:
+        return operator(self._tape, op_type, *operands)
+
+    def _with_scalar(self, op_type: str, tensor: ir.Value, scalar: ir.Value | float) -> ir.Value:
+        rounded = self._tape.op("Cast", [self._op("Identity", scalar)], {"to": self._dtype})
+        return self._op(op_type, tensor, rounded)
+
+    def _times(self, tensor: ir.Value, scalar: ir.Value | float) -> ir.Value:
+        return self._with_scalar("Mul", tensor, scalar)
+
+    def apply(self, weight: ir.Value, gradient: ir.Value, slots: Values) -> ir.Value:
         """The new weight. `slots` takes up the new slots."""
-        decay = self._options["weight_decay"]
-        if self._options["maximize"]:
-            gradient = -gradient
-        if decay and self._options.get("decoupled_weight_decay"):
-            weight = weight * self._shrinkage
-        elif decay:
-            gradient = gradient + weight * decay
-        return weight - self._direction(gradient, slots) * self._rate
+        factor: ir.Value | float = self._factor
+        if self._decay and self._options.get("decoupled_weight_decay"):
+            weight = self._times(weight, self._shrinkage)
+        elif self._decay:
+            decay = self._times(weight, self._decay)
+            gradient, factor = self._op("Add", self._times(gradient, factor), decay), 1
 
-    def _direction(self, gradient: Tensor, slots: Tensors) -> Tensor:
+        def scaled(share: ir.Value | float) -> ir.Value:
+            return self._times(gradient, self._op("Mul", factor, share))
+
+        return self._op("Sub", weight, self._change(scaled, slots))
+
+    def _prepare(self, scalars: Scalars) -> None:
         raise NotImplementedError
 
+    def _change(self, gradient_times: Callable[[Any], ir.Value], slots: Values) -> ir.Value:
+        raise NotImplementedError
 
-class _Sgd(_Rule):
-    def __init__(
-        self, options: Mapping[str, Any], rate: Tensor, count: Tensor, dtype: torch.dtype
-    ) -> None:
-        super().__init__(options, rate, count, dtype)
-        self._share = 1 - (count > 1).to(dtype) * options["dampening"]
+    def _average(self, slots: Values, slot: str, kept: float, added: ir.Value) -> ir.Value:
+        slots[slot] = self._op("Add", self._times(slots[slot], kept), added)
+        return slots[slot]
 
-    def _direction(self, gradient: Tensor, slots: Tensors) -> Tensor:
+
+class _Sgd(Rule):
+    def _prepare(self, scalars: Scalars) -> None:
+        op = self._op
+        is_after_the_first = op("Min", op("Sub", scalars.count, 1), 1)
+        self._share = op("Sub", 1, op("Mul", is_after_the_first, self._options["dampening"]))
+
+    def _change(self, gradient_times: Callable[[Any], ir.Value], slots: Values) -> ir.Value:
         if not (momentum := self._options["momentum"]):
-            return gradient
-        added = gradient * self._share if self._options["dampening"] else gradient
-        velocity = slots["momentum_buffer"] = slots["momentum_buffer"] * momentum + added
-        return gradient + momentum * velocity if self._options["nesterov"] else velocity
+            return gradient_times(self._rate)
+        added = gradient_times(self._share)
+        velocity = self._average(slots, "momentum_buffer", momentum, added)
+        if self._options["nesterov"]:  # PyTorch allows no dampening with it.
+            velocity = self._op("Add", added, self._times(velocity, momentum))
+        return self._times(velocity, self._rate)
 
 
-class _Adam(_Rule):
-    def __init__(
-        self, options: Mapping[str, Any], rate: Tensor, count: Tensor, dtype: torch.dtype
-    ) -> None:
-        super().__init__(options, rate, count, dtype)
-        # In float64: 1 - 0.999 has only four good digits in float32.
-        betas = torch.tensor([float(beta) for beta in options["betas"]], dtype=torch.float64)
-        self._kept, self._added = betas.to(dtype).unbind(), (1 - betas).to(dtype).unbind()
-        mean_bias, square_bias = (1 - betas ** count.double()).unbind()
-        self._rate = (rate * square_bias.sqrt() / mean_bias).to(dtype)
-        self._epsilon = (square_bias.sqrt() * options["eps"]).to(dtype)
+class _Adam(Rule):
+    def _prepare(self, scalars: Scalars) -> None:
+        op, self._betas = self._op, [float(beta) for beta in self._options["betas"]]
+        mean_bias, square_bias = (op("Sub", 1, op("Pow", b, scalars.count)) for b in self._betas)
+        self._rate = op("Div", op("Mul", scalars.rate, op("Sqrt", square_bias)), mean_bias)
+        self._epsilon = op("Mul", op("Sqrt", square_bias), self._options["eps"])
 
-    def _direction(self, gradient: Tensor, slots: Tensors) -> Tensor:
-        samples = gradient, gradient * gradient
-        for slot, sample, kept, added in zip(
-            _MOMENTS, samples, self._kept, self._added, strict=True
-        ):
-            slots[slot] = slots[slot] * kept + sample * added
-        mean, square = (slots[slot] for slot in _MOMENTS)
+    def _change(self, gradient_times: Callable[[Any], ir.Value], slots: Values) -> ir.Value:
+        op, (first, second) = self._op, self._betas
+        mean = self._average(slots, "exp_avg", first, gradient_times(1 - first))
+        root = gradient_times(math.sqrt(1 - second))
+        square = self._average(slots, "exp_avg_sq", second, op("Mul", root, root))
         if self._options["amsgrad"]:
-            square = slots["max_exp_avg_sq"] = torch.maximum(slots["max_exp_avg_sq"], square)
-        return mean / (square.sqrt() + self._epsilon)
+            square = slots["max_exp_avg_sq"] = op("Max", slots["max_exp_avg_sq"], square)
+        spread = self._with_scalar("Add", op("Sqrt", square), self._epsilon)
+        return self._times(op("Div", mean, spread), self._rate)
 
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 _RULES = {torch.optim.SGD: _Sgd, torch.optim.Adam: _Adam, torch.optim.AdamW: _Adam}
 
 
-def _slot_names(options: Mapping[str, Any]) -> tuple[str, ...]:
+def _slot_names(options: Mapping[str, Any]) -> list[str]:
     if "betas" in options:
-        return (*_MOMENTS, "max_exp_avg_sq") if options["amsgrad"] else _MOMENTS
-    return ("momentum_buffer",) if options["momentum"] else ()
+        return ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(options["amsgrad"])]
+    return ["momentum_buffer"] if options["momentum"] else []
 
 
 @dataclass(frozen=True)
-class _Member:
+class Member:
+    """A parameter that the optimizer trains."""
+
+    name: str
+    parameter: Tensor
+    rule: type[Rule]
     group: int
     options: Mapping[str, Any]
-    slots: dict[str, str]  # PyTorch's name -> the name in our state
-    earlier_steps: int
+    earlier: Mapping[str, Any]  # the optimizer's state for it
+
+    @property
+    def earlier_steps(self) -> int:
+        """SGD keeps no count, and needs only to know whether it has begun."""
+        return int(self.earlier.get("step", len(self.earlier)))
+
+    @property
+    def slots(self) -> dict[str, str]:
+        """The name in our state for each of PyTorch's."""
+        return {slot: f"optimizer/{slot}/{self.name}" for slot in _slot_names(self.options)}
+
+    def state(self) -> dict[str, Tensor]:
+        zeros = torch.zeros_like(self.parameter)
+        return {key: self.earlier.get(slot, zeros) for slot, key in self.slots.items()}
 
 
-class Update:
-    """An optimizer's rule, and its state as it is now."""
-
-    def __init__(self, optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor]) -> None:
-        if type(optimizer) not in _RULES:
-            raise L2NormError(
-                f"the optimizer must be torch.optim's SGD, Adam or AdamW, got {type(optimizer)}"
-            )
-        self._rule: type[_Rule] = _RULES[type(optimizer)]
-        rates = [float(group["lr"]) for group in optimizer.param_groups]
-        self.state = {
-            step_format.STEPS: torch.tensor(0),
-            step_format.LEARNING_RATES: torch.tensor(rates, dtype=torch.float64),
-        }
-        self.members: dict[str, _Member] = {}
-        names = {parameter: name for name, parameter in parameters.items()}
-        for group, options in enumerate(optimizer.param_groups):
-            for parameter in options["params"]:
-                if parameter not in names:
-                    raise L2NormError("the optimizer holds a tensor that is not the model's")
-                if parameter.requires_grad:
-                    earlier = optimizer.state.get(parameter, {})
-                    self._add(names[parameter], parameter, group, options, earlier)
-
-    def _add(
-        self, name: str, like: Tensor, group: int, options: Mapping[str, Any], earlier: Tensors
-    ) -> None:
-        slots = {slot: f"optimizer/{slot}/{name}" for slot in _slot_names(options)}
-        for slot, key in slots.items():
-            self.state[key] = earlier.get(slot, torch.zeros_like(like))
-        self.members[name] = _Member(group, options, slots, int(earlier.get("step", len(earlier))))
-
-    def apply(self, state: Tensors, gradients: Tensors) -> Tensors:
-        """The part of the state that one step changes."""
-        steps = state[step_format.STEPS] + 1
-        changed = {step_format.STEPS: steps}
-        rules: dict[tuple[int, int, torch.dtype], _Rule] = {}
-        for name, gradient in gradients.items():
-            member, weight = self.members[name], state[name]
-            if (kind := (member.group, member.earlier_steps, weight.dtype)) not in rules:
-                rate = state[step_format.LEARNING_RATES][member.group]
-                count = steps + member.earlier_steps
-                rules[kind] = self._rule(member.options, rate, count, weight.dtype)
-            slots = {slot: state[key] for slot, key in member.slots.items()}
-            changed[name] = rules[kind].apply(weight, gradient, slots)
-            changed.update((key, slots[slot]) for slot, key in member.slots.items())
-        return changed
+def members_of(optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor]) -> list[Member]:
+    if type(optimizer) not in _RULES:
+        raise L2NormError(
+            f"the optimizer must be torch.optim's SGD, Adam or AdamW, got {type(optimizer)}"
+        )
+    names = {parameter: name for name, parameter in parameters.items()}
+    members, rule = [], _RULES[type(optimizer)]
+    for group, options in enumerate(optimizer.param_groups):
+        for parameter in options["params"]:
+            if parameter not in names:
+                raise L2NormError("the optimizer holds a tensor that is not the model's")
+            if parameter.requires_grad:
+                earlier = optimizer.state.get(parameter, {})
+                members.append(Member(names[parameter], parameter, rule, group, options, earlier))
+    return members

@@ -5,8 +5,8 @@
 
 #include "tensors.h"
 
-/* A header's size is a multiple of the alignment. The longest has MAX_RANK sizes of 19 digits. */
-enum { NPY_ALIGNMENT = 64, NPY_MAX_HEADER = 1024 };
+/* A header's size is a multiple of the alignment. numpy.load takes up to 10,000 characters. */
+enum { NPY_ALIGNMENT = 64, NPY_MAX_HEADER = 10012 };
 
 typedef struct {
   char bytes[NPY_MAX_HEADER + 1];

@@ -29,7 +29,7 @@ typedef struct {
   OrtValue** values;
 } Tensors;
 
-/* The list takes over the value, even if this fails. */
+/* The list takes over the value, even if this fails. It replaces any value of the same name. */
 OrtStatus* tensors_add(Tensors* tensors, const char* name, OrtValue* value);
 
 /* Adds a new tensor, and gives the address of its elements for the caller to fill. */

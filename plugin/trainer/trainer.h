@@ -18,8 +18,15 @@ OrtStatus* trainer_open(const OrtEnv* env, const OrtSessionOptions* options, con
                         const char* extension, Trainer** trainer);
 void trainer_close(Trainer* trainer);
 
-/* One update. `loss` is that before the update. */
+/* One update, with the mean of this batch's gradients and those that are held. `loss` is that
+ * before the update. A loss or a gradient that is not finite is an error. */
 OrtStatus* trainer_step(Trainer* trainer, const Tensors* batch, double* loss);
+
+/* Gives the batch's loss, and holds its gradients for the next step. A checkpoint keeps them. */
+OrtStatus* trainer_accumulate(Trainer* trainer, const Tensors* batch, double* loss);
+
+/* Gives the batch's loss in evaluation mode, and changes nothing. */
+OrtStatus* trainer_evaluate(Trainer* trainer, const Tensors* batch, double* loss);
 
 /* Adds the model's outputs in evaluation mode to a list, as output_0, output_1, ... */
 OrtStatus* trainer_predict(Trainer* trainer, const Tensors* inputs, Tensors* outputs);
@@ -27,7 +34,7 @@ OrtStatus* trainer_predict(Trainer* trainer, const Tensors* inputs, Tensors* out
 OrtStatus* trainer_save(const Trainer* trainer, const char* checkpoint);
 OrtStatus* trainer_load(Trainer* trainer, const char* checkpoint);
 
-/* How many steps have been taken since the export. */
+/* How many updates have been made since the export. */
 OrtStatus* trainer_steps(const Trainer* trainer, int64_t* steps);
 
 /* One rate for each parameter group. The caller may change them until the next step or load. */

@@ -6,9 +6,10 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "elements are stored as they lie");
 
-/* A header is this, the length of its text in two bytes, and the text. */
+/* A header is this, the length of its text in two bytes, and the text. It ends in the version:
+ * versions 2 and 3 give the length in four bytes. */
 static const char MAGIC[] = {'\x93', 'N', 'U', 'M', 'P', 'Y', 1, 0};
-enum { TEXT_START = sizeof MAGIC + 2 };
+enum { VERSION_AT = 6, TEXT_START = sizeof MAGIC + 2 };
 
 /* NumPy's code for a type ends in the size of an element. */
 static const char* const CODES[] = {
@@ -34,42 +35,57 @@ static OrtStatus* count_bytes(const Layout* layout, uint64_t* size) {
   return NULL;
 }
 
-/* The text is like {'descr': '<f4', 'fortran_order': False, 'shape': (10, 64), } */
+/* The start of a key's value in a text like {'descr': '<f4', 'shape': (10, 64), ...}, or "". */
+static const char* value_of(const char* text, const char* key) {
+  const char* found = strstr(text, key);
+  if (found == NULL) return "";
+  found += strlen(key);
+  found += strspn(found, "'\" ");
+  return *found == ':' ? found + strspn(found, ": ") : "";
+}
+
+static ONNXTensorElementDataType type_of(const char* descr) {
+  char order = 0, code[4] = "";
+  sscanf(descr, "%*1['\"]%c%3[a-z0-9]", &order, code);
+  for (size_t type = 0; type < CODE_COUNT && order != '>'; ++type) {
+    if (CODES[type] && strcmp(CODES[type] + 1, code) == 0) return (ONNXTensorElementDataType)type;
+  }
+  return ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
+}
+
 static OrtStatus* parse(const char* text, Layout* layout) {
-  char code[16];
-  char is_fortran[6];
-  int shape_start = 0;
-  sscanf(text, "{'descr': '%15[^']', 'fortran_order': %5[^,], 'shape': (%n", code, is_fortran,
-         &shape_start);
-  if (shape_start == 0) return damaged();
-  if (strcmp(is_fortran, "False") != 0) {
-    return failure("an array is not in C order: save it after numpy.ascontiguousarray");
-  }
-  *layout = (Layout){.type = ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED};
-  for (size_t type = 0; type < CODE_COUNT; ++type) {
-    if (CODES[type] && strcmp(CODES[type], code) == 0) layout->type = type;
-  }
-  for (const char* next = text + shape_start; *next != ')';) {
+  const char* const order = value_of(text, "fortran_order");
+  const char* const shape = value_of(text, "shape");
+  if (*shape != '(' || (*order != 'F' && *order != 'T')) return damaged();
+  *layout = (Layout){.type = type_of(value_of(text, "descr"))};
+  for (const char* next = shape + 1; *next != ')';) {
     char* end = NULL;
     const int64_t size = strtoll(next, &end, 10);
     if (end == next || size < 0 || layout->rank == MAX_RANK) return damaged();
     layout->sizes[layout->rank++] = size;
-    next = end + strspn(end, ", ");
+    next = end + strspn(end, "L, "); /* Python 2 wrote 10L. */
+  }
+  if (*order == 'T' && layout->rank > 1) {
+    return failure("an array is not in C order: save it after numpy.ascontiguousarray");
   }
   return NULL;
 }
 
 OrtStatus* npy_read_header(FILE* file, NpyHeader* header, Layout* layout) {
   char* bytes = header->bytes;
-  if (!fread(bytes, TEXT_START, 1, file) || memcmp(bytes, MAGIC, sizeof MAGIC)) return damaged();
-  uint16_t length = 0;
-  memcpy(&length, bytes + sizeof MAGIC, sizeof length);
-  header->size = TEXT_START + (size_t)length;
-  if (header->size > NPY_MAX_HEADER || !fread(bytes + TEXT_START, length, 1, file)) {
+  if (!fread(bytes, sizeof MAGIC, 1, file) || memcmp(bytes, MAGIC, VERSION_AT)) return damaged();
+  const int version = bytes[VERSION_AT];
+  if (version < 1 || version > 3) return failure("an array has the unknown version %d", version);
+  const size_t length_size = version == 1 ? 2 : 4, text_start = sizeof MAGIC + length_size;
+  uint32_t length = 0;
+  if (!fread(bytes + sizeof MAGIC, length_size, 1, file)) return damaged();
+  memcpy(&length, bytes + sizeof MAGIC, length_size);
+  if (length > NPY_MAX_HEADER - text_start || !fread(bytes + text_start, length, 1, file)) {
     return damaged();
   }
+  header->size = text_start + length;
   bytes[header->size] = '\0';
-  TRY(parse(bytes + TEXT_START, layout));
+  TRY(parse(bytes + text_start, layout));
   return count_bytes(layout, &header->data_size);
 }
 

@@ -24,6 +24,12 @@ bool layouts_equal(const Layout* first, const Layout* second) {
 }
 
 OrtStatus* tensors_add(Tensors* tensors, const char* name, OrtValue* value) {
+  OrtValue** const earlier = tensors_find(tensors, name);
+  if (earlier != NULL) {
+    ort()->ReleaseValue(*earlier);
+    *earlier = value;
+    return NULL;
+  }
   char** names = realloc(tensors->names, (tensors->count + 1) * sizeof *names);
   if (names != NULL) tensors->names = names;
   OrtValue** values = realloc(tensors->values, (tensors->count + 1) * sizeof *values);

@@ -2,38 +2,65 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include "state.h"
+#include "places.h"
 
 typedef OrtStatus* (*NameGetter)(const OrtSession*, size_t, OrtAllocator*, char**);
 
 static OrtStatus* list_names(const OrtSession* session, size_t count, NameGetter get_name,
-                             bool (*is_wanted)(const char*), Tensors* list) {
+                             Tensors* list) {
   OrtAllocator* allocator = NULL;
   TRY(ort()->GetAllocatorWithDefaultOptions(&allocator));
   for (size_t i = 0; i < count; ++i) {
     char* name = NULL;
     TRY(get_name(session, i, allocator, &name));
-    OrtStatus* status = is_wanted == NULL || is_wanted(name) ? tensors_add(list, name, NULL) : NULL;
+    OrtStatus* status = tensors_add(list, name, NULL);
     allocator->Free(allocator, name);
     TRY(status);
   }
   return NULL;
 }
 
+static OrtStatus* find_places(const Tensors* list, const State* state, OrtValue**** places) {
+  *places = calloc(list->count + 1, sizeof **places);
+  if (*places == NULL) return failure("out of memory");
+  for (size_t i = 0; i < list->count; ++i) {
+    const char* const replaced = after("next/", list->names[i]);
+    (*places)[i] = state_find(state, replaced != NULL ? replaced : list->names[i]);
+    if (replaced != NULL && (*places)[i] == NULL) {
+      return failure("the initial state lacks its '%s'", replaced);
+    }
+  }
+  return NULL;
+}
+
+/* An .ort file has its own copy of the frozen weights, and may be left from an earlier export. */
+static OrtStatus* check_fingerprint(const OrtSession* session, uint64_t fingerprint) {
+  OrtAllocator* allocator = NULL;
+  OrtModelMetadata* metadata = NULL;
+  char* digits = NULL;
+  TRY(ort()->GetAllocatorWithDefaultOptions(&allocator));
+  TRY(ort()->SessionGetModelMetadata(session, &metadata));
+  OrtStatus* status = ort()->ModelMetadataLookupCustomMetadataMap(metadata, allocator,
+                                                                  "l2norm_fingerprint", &digits);
+  ort()->ReleaseModelMetadata(metadata);
+  if (digits == NULL) return status;
+  const bool fits = strtoull(digits, NULL, 16) == fingerprint;
+  allocator->Free(allocator, digits);
+  return fits ? NULL : failure("it is from another export than the initial state");
+}
+
 OrtStatus* graph_open(Graph* graph, const OrtEnv* env, const OrtSessionOptions* options,
-                      const char* path, const Tensors* state, bool (*is_wanted)(const char* name)) {
+                      const char* path, const State* state) {
   size_t inputs = 0, outputs = 0;
   TRY(ort()->CreateSession(env, path, options, &graph->session));
+  TRY(about(path, check_fingerprint(graph->session, state->fingerprint)));
   TRY(ort()->SessionGetInputCount(graph->session, &inputs));
   TRY(ort()->SessionGetOutputCount(graph->session, &outputs));
-  TRY(list_names(graph->session, inputs, ort()->SessionGetInputName, NULL, &graph->inputs));
-  TRY(list_names(graph->session, outputs, ort()->SessionGetOutputName, is_wanted, &graph->outputs));
-  graph->sources = calloc(inputs + 1, sizeof *graph->sources);
-  if (graph->sources == NULL) return failure("out of memory");
-  for (size_t i = 0; i < inputs; ++i) graph->sources[i] = state_find(state, graph->inputs.names[i]);
-  return NULL;
+  TRY(list_names(graph->session, inputs, ort()->SessionGetInputName, &graph->inputs));
+  TRY(list_names(graph->session, outputs, ort()->SessionGetOutputName, &graph->outputs));
+  TRY(find_places(&graph->inputs, state, &graph->sources));
+  return about(path, find_places(&graph->outputs, state, &graph->targets));
 }
 
 /* ONNX Runtime checks types and fixed sizes. It does not check that sizes of one name agree, and
@@ -71,7 +98,7 @@ static OrtStatus* check_sizes(const OrtTypeInfo* declared, const OrtValue* value
 static OrtStatus* lend_input(Graph* graph, size_t index, const Tensors* batch, Tensors* sizes) {
   if (graph->sources[index] != NULL) {
     graph->inputs.values[index] = *graph->sources[index];
-    return NULL;
+    return *graph->sources[index] != NULL ? NULL : failure("the state lacks it");
   }
   OrtValue** given = tensors_find(batch, graph->inputs.names[index]);
   if (given == NULL) return failure("the batch has no tensor of this name");
@@ -101,23 +128,21 @@ OrtStatus* graph_run(Graph* graph, const Tensors* batch) {
   return status;
 }
 
-OrtStatus* graph_has_metadata(const Graph* graph, const char* key, bool* has_it) {
-  OrtAllocator* allocator = NULL;
-  OrtModelMetadata* metadata = NULL;
-  char* value = NULL;
-  TRY(ort()->GetAllocatorWithDefaultOptions(&allocator));
-  TRY(ort()->SessionGetModelMetadata(graph->session, &metadata));
-  OrtStatus* status = ort()->ModelMetadataLookupCustomMetadataMap(metadata, allocator, key, &value);
-  ort()->ReleaseModelMetadata(metadata);
-  *has_it = value != NULL;
-  if (value != NULL) allocator->Free(allocator, value);
-  return status;
+void graph_swap(Graph* graph) {
+  for (size_t i = 0; i < graph->outputs.count; ++i) {
+    if (graph->targets[i] != NULL) swap(graph->targets[i], &graph->outputs.values[i]);
+  }
+}
+
+void graph_release(Graph* graph) {
+  for (size_t i = 0; i < graph->outputs.count; ++i) release(&graph->outputs.values[i]);
 }
 
 void graph_close(Graph* graph) {
   tensors_clear(&graph->inputs);
   tensors_clear(&graph->outputs);
   free(graph->sources);
+  free(graph->targets);
   ort()->ReleaseSession(graph->session);
   *graph = (Graph){0};
 }
