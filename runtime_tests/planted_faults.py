@@ -51,6 +51,16 @@ FAULTS = {
         "product < min_product, min_product, product",
         "product < min_product, product, product",
     ),
+    "all pairs that ignore min_product": (
+        "plugin/cpu/simd/pairwise_parts.h",
+        "return min_product > 0 &&",
+        "return min_product < 0 &&",
+    ),
+    "all pairs that pass 1": (
+        "plugin/cpu/simd/pairwise_strips.h",
+        "Clamped(run[r][s])",
+        "run[r][s]",
+    ),
     "the host's float mode": ("plugin/cpu/processor.cc", "WriteMode(kDefaultMode);", "ReadMode();"),
     "a fallback that drops an epsilon": (
         "export/l2norm/graph/fallback.py",

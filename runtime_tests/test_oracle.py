@@ -142,7 +142,7 @@ def test_all_pairs_are_the_cosines_of_a_broadcast(types):
     assert pairs.shape == (2, 4, 3, 6)
     np.testing.assert_allclose(pairs, broadcast, rtol=1e-14)
     assert reference.pairwise_cosine_error(pairs.astype("f4"), a, b, attributes, 9000) <= 1
-    assert reference.pairwise_cosine_error(pairs.astype("f4") + 1e-6, a, b, attributes, 9000) > 1
+    assert reference.pairwise_cosine_error(pairs.astype("f4") + 2e-6, a, b, attributes, 9000) > 1
 
 
 def test_a_cosine_has_the_type_of_its_wider_input():

@@ -17,8 +17,6 @@ from l2norm.wide import Wide, matmul_transposed
 FORWARD_ULP = {"float32": 4, "float64": 6, "float16": 1, "bfloat16": 1}
 GRADIENT_ROUNDOFFS = 20
 COSINE_ROUNDOFFS = 8
-# All pairs may be off by one more roundoff for each element of a row, up to this many.
-PAIRWISE_EXTRA_ROUNDOFFS = 128
 
 # A `Wide` for float64 data, and else a float64 array. No square or quotient leaves their range.
 _Exact = Any
@@ -259,6 +257,11 @@ def scale_gradient_error(
     return _share_of_bound(dscale.reshape(-1, 1), terms.sum(axis=1, keepdims=True), size[:, None])
 
 
+def pairwise_roundoffs(length: int) -> int:
+    """The bound for all pairs, whose terms are summed in runs, as in a matrix product."""
+    return 20 + min(length, 128) + length // 64
+
+
 def _cosine_error(c: np.ndarray, exact: _Exact, roundoffs: int) -> float:
     exact = exact.reshape(c.shape)
     bound = roundoffs * float(_working_type(c.dtype).eps) / 2
@@ -280,5 +283,5 @@ def pairwise_cosine_error(
     c: np.ndarray, a: np.ndarray, b: np.ndarray, attributes: Attributes, min_product: float = 0.0
 ) -> float:
     """As `cosine_error`, for all pairs."""
-    roundoffs = COSINE_ROUNDOFFS + min(a.shape[-1], PAIRWISE_EXTRA_ROUNDOFFS)
+    roundoffs = pairwise_roundoffs(a.shape[-1])
     return _cosine_error(c, _all_pairs(a, b, attributes, min_product), roundoffs)

@@ -20,8 +20,23 @@ const char* l2norm_cpu_backward(const l2norm_problem* problem, const void* dy, c
 const char* l2norm_cpu_cosine_similarity(const l2norm_cosine_problem* problem, const void* a,
                                          const void* b, void* c, const l2norm_thread_pool* pool) {
   if (problem == nullptr) return l2norm::kNullProblem;
-  return l2norm::cpu::Run({Computation::kCosine, {}, nullptr, a, nullptr, c, nullptr, b, *problem},
-                          pool);
+  return l2norm_cpu_mixed_cosine_similarity(problem, problem->type, a, b, c, pool);
+}
+
+const char* l2norm_cpu_mixed_cosine_similarity(const l2norm_cosine_problem* problem, int32_t b_type,
+                                               const void* a, const void* b, void* c,
+                                               const l2norm_thread_pool* pool) {
+  if (problem == nullptr) return l2norm::kNullProblem;
+  return l2norm::cpu::Run(
+      {Computation::kCosine, {}, nullptr, a, nullptr, c, nullptr, b, *problem, b_type}, pool);
+}
+
+const char* l2norm_cpu_pairwise_cosine_similarity(const l2norm_cosine_problem* problem,
+                                                  int32_t b_type, const void* a, const void* b,
+                                                  void* c, const l2norm_thread_pool* pool) {
+  if (problem == nullptr) return l2norm::kNullProblem;
+  return l2norm::cpu::Run(
+      {Computation::kPairwise, {}, nullptr, a, nullptr, c, nullptr, b, *problem, b_type}, pool);
 }
 
 void l2norm_range_parallel_for(void* context, int64_t count, l2norm_task task, void* argument) {

@@ -31,6 +31,19 @@ const char* l2norm_cpu_backward(const l2norm_problem* problem, const void* dy, c
 const char* l2norm_cpu_cosine_similarity(const l2norm_cosine_problem* problem, const void* a,
                                          const void* b, void* c, const l2norm_thread_pool* pool);
 
+/* The same for inputs of two types. `a` has the problem's type. One of the two may be int8 or
+ * uint8, and `c` has the wider, in the order float64, float32, float16, bfloat16. */
+const char* l2norm_cpu_mixed_cosine_similarity(const l2norm_cosine_problem* problem, int32_t b_type,
+                                               const void* a, const void* b, void* c,
+                                               const l2norm_thread_pool* pool);
+
+/* The cosines of all pairs of rows: `a` is [..., N, D], `b` is [..., M, D] and `c` is [..., N, M].
+ * The leading axes broadcast, and the problem's one normalised axis must be the last. Types and
+ * overlaps are as above. The input with fewer rows is copied, and the other is read as it lies. */
+const char* l2norm_cpu_pairwise_cosine_similarity(const l2norm_cosine_problem* problem,
+                                                  int32_t b_type, const void* a, const void* b,
+                                                  void* c, const l2norm_thread_pool* pool);
+
 /* A parallel_for for hosts whose own has the form
  *   int32_t (*)(int64_t begin, int64_t end, int64_t grain, l2norm_task task, void* argument),
  * as PyTorch's torch_parallel_for has. The pool's context is that function's address. */

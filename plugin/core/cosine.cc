@@ -2,13 +2,16 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 
 namespace l2norm {
 namespace {
 
+constexpr const char* kNullShape = "a shape is null or its rank is negative";
+
 // An empty tensor's other extents must fit too, so that no stride overflows.
 const char* CheckSize(int32_t type, const int64_t* shape, int64_t rank) {
-  if (rank < 0 || (rank > 0 && shape == nullptr)) return "a shape is null or its rank is negative";
+  if (rank < 0 || (rank > 0 && shape == nullptr)) return kNullShape;
   int64_t count = 1;
   for (int64_t axis = 0; axis < rank; ++axis) {
     if (const char* error = MultiplyInto(count, shape[axis] == 0 ? 1 : shape[axis])) return error;
@@ -27,17 +30,15 @@ void Prepend(const CosinePlan::Axis& axis, std::vector<CosinePlan::Axis>& axes) 
   }
 }
 
-}  // namespace
-
-const char* CheckMinProduct(double min_product) {
-  if (std::isfinite(min_product) && min_product >= 0) return nullptr;
-  return "min_product must be finite and not negative";
-}
-
-const char* PlanCosine(const l2norm_cosine_problem& problem, CosinePlan& plan) {
-  const auto& [type, a_rank, b_rank, a_shape, b_shape, first_axis, axis_count, sum_epsilon,
+const char* PlanBroadcast(const l2norm_cosine_problem& problem, int32_t b_type, CosinePlan& plan) {
+  const auto& [a_type, a_rank, b_rank, a_shape, b_shape, first_axis, axis_count, sum_epsilon,
                min_norm, norm_epsilon, min_product] = problem;
-  plan = {type, {sum_epsilon, min_norm, norm_epsilon}, min_product, {}, {}, 1, 1, 1, 1, 1, 1};
+  const int32_t type = CosineType(a_type, b_type);
+  if (type == 0) {
+    return "the type must be float32, float64, float16 or bfloat16, or in one input int8 or uint8";
+  }
+  const Epsilons<double> epsilons{sum_epsilon, min_norm, norm_epsilon};
+  plan = {type, a_type, b_type, epsilons, min_product, {}, {}, 1, 1, 1, 1, 1, 1};
   for (const char* error : {CheckSize(type, a_shape, a_rank), CheckSize(type, b_shape, b_rank),
                             CheckEpsilons(plan.epsilons), CheckMinProduct(min_product)}) {
     if (error != nullptr) return error;
@@ -72,6 +73,42 @@ const char* PlanCosine(const l2norm_cosine_problem& problem, CosinePlan& plan) {
   if (plan.axes.empty()) plan.axes.push_back({1, plan.length, plan.length});
   std::reverse(plan.axes.begin(), plan.axes.end());
   return nullptr;
+}
+
+const char* PlanAllPairs(l2norm_cosine_problem problem, int32_t b_type, CosinePlan& plan) {
+  if (problem.a_rank < 2 || problem.b_rank < 2) return "A and B must each have rank 2 or more";
+  if (problem.a_shape == nullptr || problem.b_shape == nullptr) return kNullShape;
+  if (problem.first_axis != std::max(problem.a_rank, problem.b_rank) - 1) {
+    return "all pairs are normalised over the last axis alone";
+  }
+  std::vector<int64_t> a(problem.a_shape, problem.a_shape + problem.a_rank++);
+  std::vector<int64_t> b(problem.b_shape, problem.b_shape + problem.b_rank++);
+  a.insert(a.end() - 1, 1);
+  b.insert(b.end() - 2, 1);
+  problem.a_shape = a.data();
+  problem.b_shape = b.data();
+  ++problem.first_axis;
+  return PlanBroadcast(problem, b_type, plan);
+}
+
+}  // namespace
+
+int32_t CosineType(int32_t a_type, int32_t b_type) {
+  const auto* end = std::end(kCosineInputTypes);
+  const auto* a = std::find(kCosineInputTypes, end, a_type);
+  const auto* b = std::find(kCosineInputTypes, end, b_type);
+  return a == end || b == end || IsInteger(*std::min(a, b)) ? 0 : *std::min(a, b);
+}
+
+const char* CheckMinProduct(double min_product) {
+  if (std::isfinite(min_product) && min_product >= 0) return nullptr;
+  return "min_product must be finite and not negative";
+}
+
+const char* PlanCosine(const Operands& operands, CosinePlan& plan) {
+  return operands.computation == Computation::kPairwise
+             ? PlanAllPairs(operands.cosine, operands.b_type, plan)
+             : PlanBroadcast(operands.cosine, operands.b_type, plan);
 }
 
 }  // namespace l2norm

@@ -6,6 +6,8 @@
 
 /* The numbers are those of ONNX's TensorProto.DataType. */
 enum { L2NORM_FLOAT32 = 1, L2NORM_FLOAT16 = 10, L2NORM_FLOAT64 = 11, L2NORM_BFLOAT16 = 16 };
+/* Only for one input of a cosine. */
+enum { L2NORM_UINT8 = 2, L2NORM_INT8 = 3 };
 
 /* A contiguous tensor seen as outer x length x inner, normalised over its middle axis. */
 typedef struct l2norm_problem {

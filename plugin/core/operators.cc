@@ -56,12 +56,9 @@ l2norm_cosine_problem DescribeCosine(const Attributes& attributes, int32_t type,
   const auto [first, end] = AxisRange(attributes.axes, std::max(a.size(), b.size()));
   const auto& [sum_epsilon, min_norm, norm_epsilon] = attributes.epsilons;
   const auto count = [](size_t value) { return static_cast<int64_t>(value); };
-  const l2norm_cosine_problem problem{type,     count(a.size()), count(b.size()),       a.data(),
-                                      b.data(), count(first),    count(end - first),    sum_epsilon,
-                                      min_norm, norm_epsilon,    attributes.min_product};
-  CosinePlan plan;
-  ThrowIf(PlanCosine(problem, plan));
-  return problem;
+  return {type,     count(a.size()), count(b.size()),       a.data(),
+          b.data(), count(first),    count(end - first),    sum_epsilon,
+          min_norm, norm_epsilon,    attributes.min_product};
 }
 
 }  // namespace
@@ -78,6 +75,7 @@ const std::vector<Operator>& Operators() {
        {kDy, kX, kScale},
        {{kOut, 1}, {kDscale, 2}}},
       {"CosineSimilarity", Computation::kCosine, {kA, kB}, {{kOut, kReduced}}, false},
+      {"PairwiseCosineSimilarity", Computation::kPairwise, {kA, kB}, {{kOut, kReduced}}, false},
   };
   return operators;
 }
@@ -110,8 +108,10 @@ void CheckAttributes(const Attributes& attributes) {
 void Describe(const Operator& op, const Attributes& attributes, int32_t type,
               const std::vector<Shape>& shapes, Operands& operands) try {
   operands.computation = op.computation;
-  if (op.computation == Computation::kCosine) {
+  if (IsCosine(op.computation)) {
     operands.cosine = DescribeCosine(attributes, type, shapes[0], shapes[1]);
+    CosinePlan plan;
+    ThrowIf(PlanCosine(operands, plan));
   } else {
     operands.problem = DescribeProblem(op, attributes, type, shapes);
   }
@@ -127,7 +127,11 @@ Shape OutputShape(const Output& output, const Attributes& attributes,
                   const std::vector<Shape>& shapes, const Operands& operands) {
   if (output.shaped_like != kReduced) return shapes[output.shaped_like];
   CosinePlan plan;
-  ThrowIf(PlanCosine(operands.cosine, plan));
+  ThrowIf(PlanCosine(operands, plan));
+  if (operands.computation == Computation::kPairwise) {
+    plan.shape.pop_back();
+    return std::move(plan.shape);
+  }
   const auto first = plan.shape.begin() + operands.cosine.first_axis;
   if (attributes.keepdims == 0) plan.shape.erase(first, first + operands.cosine.axis_count);
   return std::move(plan.shape);

@@ -17,7 +17,7 @@ using Shape = std::vector<int64_t>;
 struct Attributes {
   Shape axes{-1};
   Epsilons<double> epsilons{};
-  // Only CosineSimilarity has these.
+  // Only the cosine operators have these.
   double min_product = 0;
   int64_t keepdims = 0;
 };
@@ -27,7 +27,7 @@ struct Input {
   const void* Operands::* data;
 };
 
-// For an output that has the inputs' broadcast shape, reduced over the normalised axes.
+// For a cosine's output, whose shape follows from both inputs.
 inline constexpr size_t kReduced = SIZE_MAX;
 
 struct Output {
@@ -49,8 +49,8 @@ const std::vector<Operator>& Operators();
 void CheckAttributes(const Attributes& attributes);
 // The normalised axes, as the range [first, end).
 std::pair<size_t, size_t> AxisRange(Shape axes, size_t rank);
-// Sets all of `operands` but the pointers, for a node whose inputs have these shapes. The
-// shapes must outlive the operands.
+// Sets all of `operands` but the pointers and B's type, for a node whose inputs have these shapes.
+// The shapes must outlive the operands.
 void Describe(const Operator& op, const Attributes& attributes, int32_t type,
               const std::vector<Shape>& shapes, Operands& operands);
 Shape OutputShape(const Output& output, const Attributes& attributes,

@@ -60,10 +60,4 @@ bool Clobbers(const Operands& operands, const void* input, int64_t count) {
   return Overlap(input, count * size, operands.out, out_count * size);
 }
 
-size_t ElementSize(int32_t type) {
-  if (type == L2NORM_FLOAT16 || type == L2NORM_BFLOAT16) return 2;
-  if (type == L2NORM_FLOAT32) return 4;
-  return type == L2NORM_FLOAT64 ? 8 : 0;
-}
-
 }  // namespace l2norm

@@ -15,7 +15,11 @@ inline constexpr const char* kNullTensor = "a tensor's pointer is null";
 inline constexpr const char* kBadScale =
     "the scale must hold one value, or one per position along the normalised axes";
 
-enum class Computation : uint8_t { kForward, kGradient, kCosine };
+enum class Computation : uint8_t { kForward, kGradient, kCosine, kPairwise };
+
+constexpr bool IsCosine(Computation computation) {
+  return computation == Computation::kCosine || computation == Computation::kPairwise;
+}
 
 // The tensors that a computation lacks are null.
 struct Operands {
@@ -28,6 +32,7 @@ struct Operands {
   void* dscale = nullptr;
   const void* b = nullptr;
   l2norm_cosine_problem cosine{};  // takes the place of `problem` in a cosine
+  int32_t b_type = 0;              // A has the cosine problem's type
 };
 
 const char* MultiplyInto(int64_t& product, int64_t factor);
@@ -43,7 +48,11 @@ bool Overlap(const void* first, size_t first_bytes, const void* second, size_t s
 bool Clobbers(const Operands& operands, const void* input, int64_t count);
 
 // 0 for a type that the operator does not have.
-size_t ElementSize(int32_t type);
+inline size_t ElementSize(int32_t type) {
+  if (type == L2NORM_FLOAT16 || type == L2NORM_BFLOAT16) return 2;
+  if (type == L2NORM_FLOAT32) return 4;
+  return type == L2NORM_FLOAT64 ? 8 : 0;
+}
 
 inline int64_t ElementCount(const l2norm_problem& problem) {
   return problem.outer * problem.length * problem.inner;

@@ -4,7 +4,7 @@
 
 #include <initializer_list>
 
-#include "core/problem.h"
+#include "core/cosine.h"
 
 namespace l2norm {
 
@@ -13,7 +13,7 @@ inline constexpr bool kBuildsCosine = L2NORM_BUILDS_COSINE;
 
 constexpr bool Builds(Computation computation) {
   return (computation != Computation::kGradient || kBuildsGradient) &&
-         (computation != Computation::kCosine || kBuildsCosine);
+         (!IsCosine(computation) || kBuildsCosine);
 }
 
 constexpr bool BuildsType(int32_t type) {
@@ -32,6 +32,17 @@ inline const char* CheckBuilt(Computation computation, int32_t type) {
   }
   if (ElementSize(type) != 0 && !BuildsType(type)) {
     return "this library was built without that element type (see L2NORM_TYPES)";
+  }
+  return nullptr;
+}
+
+inline const char* CheckBuilt(Computation computation, int32_t a_type, int32_t b_type) {
+  // CosineSimilarity reads inputs of two types through the loops of float32 or float64.
+  const int32_t type = CosineType(a_type, b_type);
+  const bool widens = computation == Computation::kCosine && a_type != b_type;
+  const int32_t loops = widens && ElementSize(type) == 2 ? L2NORM_FLOAT32 : type;
+  for (const int32_t needed : {a_type, b_type, loops}) {
+    if (const char* error = CheckBuilt(computation, needed)) return error;
   }
   return nullptr;
 }

@@ -19,12 +19,13 @@ else()
 endif()
 
 add_library(l2norm_cpu STATIC
-  careful_row.cc dispatch.cc processor.cc scale_gradient.cc tasks.cc)
+  careful_row.cc dispatch.cc pairwise_plan.cc processor.cc scale_gradient.cc tasks.cc)
 target_link_libraries(l2norm_cpu PUBLIC l2norm_core PRIVATE l2norm_highway)
 
 # The same sources for each instruction set, each in its own namespace.
 function(add_instruction_set name)
-  add_library(l2norm_${name} OBJECT simd/cosine.cc simd/kernel.cc simd/small_slabs.cc)
+  add_library(l2norm_${name} OBJECT
+    simd/convert.cc simd/cosine.cc simd/kernel.cc simd/pairwise.cc simd/small_slabs.cc)
   target_link_libraries(l2norm_${name} PRIVATE l2norm_core l2norm_highway)
   target_compile_definitions(l2norm_${name} PRIVATE L2NORM_ISA=${name})
   target_compile_options(l2norm_${name} PRIVATE ${ARGN})

@@ -16,7 +16,8 @@ struct Call : Operands {
   const l2norm_thread_pool* pool;
 };
 
-// Only B may be broadcast along the result's last axis.
+// Along the result's last axis, only B may be broadcast in a CosineSimilarity, and only A in all
+// pairs.
 struct CosineCall {
   CosinePlan plan;
   const void* a;
@@ -24,6 +25,13 @@ struct CosineCall {
   void* c;
   const l2norm_thread_pool* pool;
 };
+
+inline const void* ElementAt(const void* tensor, int32_t type, int64_t index) {
+  return static_cast<const char*>(tensor) + index * InputSize(type);
+}
+inline void* ElementAt(void* tensor, int32_t type, int64_t index) {
+  return static_cast<char*>(tensor) + index * InputSize(type);
+}
 
 // An element at any byte address: ONNX Runtime hands over external data as it lies in its file.
 template <class T>
@@ -62,18 +70,32 @@ void WithElementType(int32_t type, const Visit& visit) {
   }
 }
 
-// simd/kernel.cc and simd/cosine.cc, once per instruction set.
+// The same for an input of a cosine.
+template <class Visit>
+void WithInputType(int32_t type, const Visit& visit) {
+  if (type == L2NORM_INT8) return visit(int8_t{});
+  if (type == L2NORM_UINT8) return visit(uint8_t{});
+  WithElementType(type, visit);
+}
+
+template <class Work>
+inline constexpr int32_t kWorkType = sizeof(Work) == 8 ? L2NORM_FLOAT64 : L2NORM_FLOAT32;
+
+// simd/kernel.cc, simd/cosine.cc and simd/pairwise.cc, once per instruction set.
 namespace baseline {
 void Run(const Call& call);
 void RunCosine(const CosineCall& call);
+void RunPairwise(const CosineCall& call);
 }  // namespace baseline
 namespace avx2 {
 void Run(const Call& call);
 void RunCosine(const CosineCall& call);
+void RunPairwise(const CosineCall& call);
 }  // namespace avx2
 namespace avx512 {
 void Run(const Call& call);
 void RunCosine(const CosineCall& call);
+void RunPairwise(const CosineCall& call);
 }  // namespace avx512
 
 }  // namespace l2norm::cpu

@@ -53,14 +53,15 @@ Levelled Level(const Values& x, int64_t length, const Epsilons<double>& epsilons
 
 }  // namespace
 
-double CarefulCosine(const CosinePlan& plan, const void* a_row, const void* b_row) {
+double CarefulCosine(const CosinePlan& plan, const void* a_row, int64_t a_step, const void* b_row,
+                     int64_t b_step) {
   const auto reader = [](const void* row, int64_t step) {
     return [=](int64_t i) {
       return static_cast<const Unaligned<double>*>(row)[i * step].As<double>();
     };
   };
-  const auto a = reader(a_row, plan.a_step);
-  const auto b = reader(b_row, plan.b_step);
+  const auto a = reader(a_row, a_step);
+  const auto b = reader(b_row, b_step);
   const Levelled level_a = Level(a, plan.length, plan.epsilons);
   const Levelled level_b = Level(b, plan.length, plan.epsilons);
   const double dot = Sum(
@@ -69,5 +70,16 @@ double CarefulCosine(const CosinePlan& plan, const void* a_row, const void* b_ro
       dot, level_a.formula.denominator(), level_b.formula.denominator(),
       std::ldexp(plan.min_product, level_a.exponent + level_b.exponent));
 }
+
+template <class Work>
+Denominator NormaliseCarefully(Work* row, int64_t length, const Epsilons<double>& epsilons) {
+  const Levelled level = Level([=](int64_t i) -> double { return row[i]; }, length, epsilons);
+  const double inverse = level.formula.Inverse();
+  for (int64_t i = 0; i < length; ++i) row[i] = static_cast<Work>(row[i] * level.factor * inverse);
+  return {level.formula.denominator(), level.exponent};
+}
+
+template Denominator NormaliseCarefully(float*, int64_t, const Epsilons<double>&);
+template Denominator NormaliseCarefully(double*, int64_t, const Epsilons<double>&);
 
 }  // namespace l2norm::cpu

@@ -19,17 +19,18 @@ struct Kernel {
   bool (*can_run)();
   void (*run)(const Call&);
   void (*run_cosine)(const CosineCall&);
+  void (*run_pairwise)(const CosineCall&);
 };
 
 // A processor that can run one can run all before it. Narrowest first, because LLVM's linker reads
 // their code in this order, and keeps the first copy of an inline function that several share.
 constexpr Kernel kKernels[] = {
-    {"baseline", [] { return true; }, baseline::Run, baseline::RunCosine},
+    {"baseline", [] { return true; }, baseline::Run, baseline::RunCosine, baseline::RunPairwise},
 #ifdef L2NORM_HAS_AVX2
-    {"avx2", HasAvx2, avx2::Run, avx2::RunCosine},
+    {"avx2", HasAvx2, avx2::Run, avx2::RunCosine, avx2::RunPairwise},
 #endif
 #ifdef L2NORM_HAS_AVX512
-    {"avx512", HasAvx512, avx512::Run, avx512::RunCosine},
+    {"avx512", HasAvx512, avx512::Run, avx512::RunCosine, avx512::RunPairwise},
 #endif
 };
 
@@ -73,37 +74,40 @@ const char* RunNormalisation(Call call) {
   return nullptr;
 }
 
-// The formula is symmetric, to the last bit.
+// The formula is symmetric.
 void SwapInputs(CosineCall& call) {
   std::swap(call.a, call.b);
+  std::swap(call.plan.a_type, call.plan.b_type);
   std::swap(call.plan.a_count, call.plan.b_count);
   std::swap(call.plan.a_step, call.plan.b_step);
   for (CosinePlan::Axis& axis : call.plan.axes) std::swap(axis.a_stride, axis.b_stride);
 }
 
 const char* RunCosine(const Operands& operands, const l2norm_thread_pool* pool) {
-  if (const char* error = CheckBuilt(Computation::kCosine, operands.cosine.type)) return error;
+  if (const char* error = CheckBuilt(operands.computation, operands.cosine.type, operands.b_type))
+    return error;
   CosineCall call{{}, operands.x, operands.b, operands.out, pool};
   const CosinePlan& plan = call.plan;
-  if (const char* error = PlanCosine(operands.cosine, call.plan)) return error;
+  if (const char* error = PlanCosine(operands, call.plan)) return error;
   if (plan.count == 0) return nullptr;
   if (call.c == nullptr) return kNullTensor;
-  const size_t size = ElementSize(plan.type);
-  const size_t bytes = plan.count * size;
+  const size_t bytes = plan.count * ElementSize(plan.type);
   if (plan.length == 0) {
     std::memset(call.c, 0, bytes);
     return nullptr;
   }
   if (call.a == nullptr || call.b == nullptr) return kNullTensor;
-  if (plan.axes.back().a_stride == 0) SwapInputs(call);
+  const bool is_pairwise = operands.computation == Computation::kPairwise;
+  if ((is_pairwise ? plan.axes.back().b_stride : plan.axes.back().a_stride) == 0) SwapInputs(call);
   // A result that lies over an input waits here until every row has been read.
   std::vector<char> staged;
-  if (Overlap(call.c, bytes, call.a, plan.a_count * size) ||
-      Overlap(call.c, bytes, call.b, plan.b_count * size)) {
+  if (Overlap(call.c, bytes, call.a, plan.a_count * InputSize(plan.a_type)) ||
+      Overlap(call.c, bytes, call.b, plan.b_count * InputSize(plan.b_type))) {
     staged.resize(bytes);
     call.c = staged.data();
   }
-  chosen.load(std::memory_order_relaxed)->run_cosine(call);
+  const Kernel& kernel = *chosen.load(std::memory_order_relaxed);
+  (is_pairwise ? kernel.run_pairwise : kernel.run_cosine)(call);
   if (!staged.empty()) std::memcpy(operands.out, staged.data(), bytes);
   return nullptr;
 }
@@ -112,8 +116,8 @@ const char* RunCosine(const Operands& operands, const l2norm_thread_pool* pool) 
 
 const char* Run(const Operands& operands, const l2norm_thread_pool* pool) noexcept try {
   const DefaultFloatMode mode;
-  return operands.computation == Computation::kCosine ? RunCosine(operands, pool)
-                                                      : RunNormalisation({operands, pool});
+  return IsCosine(operands.computation) ? RunCosine(operands, pool)
+                                        : RunNormalisation({operands, pool});
 } catch (const std::bad_alloc&) {
   return "out of memory";
 } catch (...) {

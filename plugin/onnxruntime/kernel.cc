@@ -46,9 +46,9 @@ std::string NodeName(const OrtApi& api, const OrtKernelInfo* info) {
 
 // The node's own. A minimal build of ONNX Runtime ignores the types that custom operators are
 // registered for, and gives a node to any one that has its name.
-int32_t ElementType(const OrtApi& api, const OrtKernelInfo* info) {
+int32_t ElementType(const OrtApi& api, const OrtKernelInfo* info, size_t index) {
   OrtTypeInfo* input = nullptr;
-  Check(api, api.KernelInfo_GetInputTypeInfo(info, 0, &input));
+  Check(api, api.KernelInfo_GetInputTypeInfo(info, index, &input));
   const Owned<OrtTypeInfo> owned(input, api.ReleaseTypeInfo);
   const OrtTensorTypeAndShapeInfo* tensor = nullptr;
   Check(api, api.CastTypeInfoToTensorInfo(input, &tensor));
@@ -90,8 +90,8 @@ Attributes ReadAttributes(const OrtApi& api, const OrtKernelInfo* info, const Op
   Attributes attributes;
   attributes.epsilons = {read_float("sum_epsilon"), read_float("min_norm"),
                          read_float("norm_epsilon")};
+  if (IsCosine(op.computation)) attributes.min_product = read_float("min_product");
   if (op.computation == Computation::kCosine) {
-    attributes.min_product = read_float("min_product");
     IsPresent(api, api.KernelInfoGetAttribute_int64(info, "keepdims", &attributes.keepdims),
               "keepdims", "an integer");
   }
@@ -113,8 +113,9 @@ Kernel::Kernel(const OrtApi& api, const OrtKernelInfo* info, const Operator& op,
                const Device& device)
     : api_(api), op_(op), device_(device), node_name_(NodeName(api, info)) {
   NamingTheNode([&] {
-    type_ = ElementType(api, info);
-    if (&device == &kCpuDevice) ThrowIf(CheckBuilt(op.computation, type_));
+    type_ = ElementType(api, info, 0);
+    b_type_ = IsCosine(op.computation) ? ElementType(api, info, 1) : type_;
+    if (&device == &kCpuDevice) ThrowIf(CheckBuilt(op.computation, type_, b_type_));
     CheckVersion(api, info);
     attributes_ = ReadAttributes(api, info, op);
   });
@@ -124,6 +125,7 @@ void Kernel::Compute(OrtKernelContext* context) const {
   NamingTheNode([&] {
     std::vector<Shape> shapes(op_.inputs.size());
     Operands operands{};
+    operands.b_type = b_type_;
     for (size_t i = 0; i < shapes.size(); ++i) {
       operands.*op_.inputs[i].data = ReadInput(api_, context, i, shapes[i]);
     }

@@ -28,7 +28,8 @@ class Kernel {
 
   const OrtApi& api_;
   const Operator& op_;
-  int32_t type_ = 0;
+  int32_t type_ = 0;  // of the first input
+  int32_t b_type_ = 0;
   const Device& device_;
   std::string node_name_;
   Attributes attributes_;

@@ -30,21 +30,32 @@ const char* ProviderFor(const Device& device, int32_t result_type) {
   return is_widened ? "NoExecutionProvider" : device.execution_provider;
 }
 
-// One operator, for one type on one device.
+// One operator, for one choice of types on one device. Only a cosine's two types may differ.
 class CustomOp : public OrtCustomOp {
  public:
-  CustomOp(const OrtApi& runtime, const Operator& op, int32_t type, const Device& device)
-      : OrtCustomOp{}, api_(runtime), op_(op), type_(type), device_(device) {
+  CustomOp(const OrtApi& runtime, const Operator& op, int32_t first_type, int32_t other_type,
+           const Device& device)
+      : OrtCustomOp{},
+        api_(runtime),
+        op_(op),
+        first_type_(first_type),
+        other_type_(other_type),
+        result_type_(CosineType(first_type, other_type)),
+        device_(device) {
     version = kApiVersion;
     GetName = [](const OrtCustomOp* self) { return Of(self).op_.name; };
     GetExecutionProviderType = [](const OrtCustomOp* self) {
-      return ProviderFor(Of(self).device_, Of(self).type_);
+      return ProviderFor(Of(self).device_, Of(self).result_type_);
     };
     GetStartVersion = GetEndVersion = [](const OrtCustomOp*) { return kOperatorVersion; };
     GetInputTypeCount = [](const OrtCustomOp* self) { return Of(self).op_.inputs.size(); };
     GetOutputTypeCount = [](const OrtCustomOp* self) { return Of(self).op_.outputs.size(); };
-    GetInputType = GetOutputType = [](const OrtCustomOp* self, size_t) {
-      return static_cast<ONNXTensorElementDataType>(Of(self).type_);
+    GetInputType = [](const OrtCustomOp* self, size_t index) {
+      const CustomOp& op = Of(self);
+      return static_cast<ONNXTensorElementDataType>(index == 0 ? op.first_type_ : op.other_type_);
+    };
+    GetOutputType = [](const OrtCustomOp* self, size_t) {
+      return static_cast<ONNXTensorElementDataType>(Of(self).result_type_);
     };
     GetInputCharacteristic = [](const OrtCustomOp*, size_t) { return INPUT_OUTPUT_REQUIRED; };
     GetOutputCharacteristic = [](const OrtCustomOp*, size_t index) {
@@ -72,7 +83,9 @@ class CustomOp : public OrtCustomOp {
 
   const OrtApi& api_;
   const Operator& op_;
-  int32_t type_;
+  int32_t first_type_;
+  int32_t other_type_;
+  int32_t result_type_;
   const Device& device_;
 };
 
@@ -138,7 +151,7 @@ OrtCustomOpDomain* AddDomain(const OrtApi& api, OrtSessionOptions* options) {
 
 // By device. A session that an app closes at exit still reads its operators, possibly after this
 // library's destructors have run. So the table has none.
-using OpTable = std::array<std::array<std::optional<CustomOp>, 32>, 2>;
+using OpTable = std::array<std::array<std::optional<CustomOp>, 80>, 2>;
 static_assert(std::is_trivially_destructible_v<OpTable>);
 
 OpTable OpsByDevice(const OrtApi& api, std::initializer_list<const Device*> devices) {
@@ -153,8 +166,12 @@ OpTable OpsByDevice(const OrtApi& api, std::initializer_list<const Device*> devi
       if (device == &kCpuDevice && !Builds(op.computation)) continue;
       // The function cannot stand in for some types only. A type that the build left out is listed
       // so that Kernel can refuse it, where ONNX Runtime would call the model invalid.
-      for (const int32_t type : {L2NORM_FLOAT32, L2NORM_FLOAT64, L2NORM_FLOAT16, L2NORM_BFLOAT16}) {
-        ops.at(count++).emplace(api, op, type, *device);
+      for (const int32_t first : kCosineInputTypes) {
+        for (const int32_t other : kCosineInputTypes) {
+          if (CosineType(first, other) != 0 && (first == other || IsCosine(op.computation))) {
+            ops.at(count++).emplace(api, op, first, other, *device);
+          }
+        }
       }
     }
   }

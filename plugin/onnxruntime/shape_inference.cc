@@ -4,6 +4,7 @@
 #include <random>
 #include <string>
 
+#include "core/cosine.h"
 #include "onnxruntime/status.h"
 
 namespace l2norm::ort {
@@ -21,6 +22,12 @@ const OrtTensorTypeAndShapeInfo* InputInfo(const OrtApi& api, const OrtShapeInfe
   OrtTensorTypeAndShapeInfo* info = nullptr;
   Check(api, api.ShapeInferContext_GetInputTypeShape(context, index, &info));
   return info;
+}
+
+int32_t InputType(const OrtApi& api, const OrtShapeInferContext* context, size_t index) {
+  ONNXTensorElementDataType type{};
+  Check(api, api.GetTensorElementType(InputInfo(api, context, index), &type));
+  return type;
 }
 
 Dimensions InputShape(const OrtApi& api, const OrtShapeInferContext* context, size_t index) {
@@ -56,12 +63,26 @@ Dimension Broadcast(const Dimension& a, const Dimension& b) {
   return b.extent >= 0 || a.name == b.name ? b : Dimension{};
 }
 
-Dimensions ReducedShape(const OrtApi& api, const OrtShapeInferContext* context) {
-  Dimensions shape = InputShape(api, context, 0);
-  Dimensions other = InputShape(api, context, 1);
+Dimensions BroadcastShape(Dimensions shape, Dimensions other) {
   if (shape.size() < other.size()) shape.swap(other);
   std::transform(other.rbegin(), other.rend(), shape.rbegin(), shape.rbegin(), Broadcast);
+  return shape;
+}
 
+Dimensions PairwiseShape(Dimensions a, Dimensions b) {
+  if (a.size() < 2 || b.size() < 2) ThrowIf("the kernel refuses these ranks");
+  // [..., N, 1] and [..., 1, M]
+  a.back() = b.back() = {1, ""};
+  std::swap(b.back(), b[b.size() - 2]);
+  return BroadcastShape(a, b);
+}
+
+Dimensions ReducedShape(const OrtApi& api, const OrtShapeInferContext* context,
+                        const Operator& op) {
+  const Dimensions a = InputShape(api, context, 0);
+  const Dimensions b = InputShape(api, context, 1);
+  if (op.computation == Computation::kPairwise) return PairwiseShape(a, b);
+  const Dimensions shape = BroadcastShape(a, b);
   Attributes attributes;
   Shape keepdims{attributes.keepdims};
   ReadIntegers(api, context, "axes", ORT_OP_ATTR_INTS, shape.size(), attributes.axes);
@@ -89,7 +110,8 @@ std::string UniqueName() {
 void InferShape(const OrtApi& api, OrtShapeInferContext* context, const Operator& op) noexcept try {
   // Only the first output: the API does not tell whether the node has the optional ones.
   const size_t like = op.outputs.front().shaped_like;
-  Dimensions shape = like == kReduced ? ReducedShape(api, context) : InputShape(api, context, like);
+  Dimensions shape =
+      like == kReduced ? ReducedShape(api, context, op) : InputShape(api, context, like);
   Shape extents;
   std::vector<const char*> names;
   for (auto& [extent, name] : shape) {
@@ -98,12 +120,12 @@ void InferShape(const OrtApi& api, OrtShapeInferContext* context, const Operator
     extents.push_back(extent);
     names.push_back(name.c_str());
   }
-  ONNXTensorElementDataType type{};
-  Check(api, api.GetTensorElementType(InputInfo(api, context, 0), &type));
+  int32_t type = InputType(api, context, 0);
+  if (IsCosine(op.computation)) type = CosineType(type, InputType(api, context, 1));
   OrtTensorTypeAndShapeInfo* info = nullptr;
   Check(api, api.CreateTensorTypeAndShapeInfo(&info));
   const Owned<OrtTensorTypeAndShapeInfo> owned(info, api.ReleaseTensorTypeAndShapeInfo);
-  Check(api, api.SetTensorElementType(info, type));
+  Check(api, api.SetTensorElementType(info, static_cast<ONNXTensorElementDataType>(type)));
   Check(api, api.SetDimensions(info, extents.data(), extents.size()));
   Check(api, api.SetSymbolicDimensions(info, names.data(), names.size()));
   Check(api, api.ShapeInferContext_SetOutputTypeShape(context, 0, info));

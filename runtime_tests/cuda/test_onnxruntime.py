@@ -168,9 +168,10 @@ def test_the_cpu_and_cuda_libraries_may_both_be_registered(order):
 
 
 @pytest.mark.skipif(not native.find_library(CUDA_LIBRARY), reason="built without nvcc")
-def test_the_cuda_library_leaves_a_cosine_to_its_function():
+@pytest.mark.parametrize("op", spec.COSINES)
+def test_the_cuda_library_leaves_a_cosine_to_its_function(op):
     """This model has no function, so it loads only where the operator is registered."""
     options = onnxruntime.SessionOptions()
     options.register_custom_ops_library(ort.library_path(cuda=True))
     with pytest.raises(Exception, match=r"CosineSimilarity.* is not a registered"):
-        onnxruntime.InferenceSession(cosine_model(), options, [CPU])
+        onnxruntime.InferenceSession(cosine_model(op=op), options, [CPU])

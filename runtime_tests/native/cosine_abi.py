@@ -1,11 +1,11 @@
-"""ctypes declarations of the cosine's C function, which the package itself does not call."""
+"""ctypes declarations of the cosines' C functions, which the package itself does not call."""
 
 import ctypes
 import functools
 from collections.abc import Sequence
 
 from l2norm import spec
-from l2norm.native import cpu, describe
+from l2norm.native import cpu
 
 
 class CosineProblem(ctypes.Structure):
@@ -33,7 +33,7 @@ def describe_cosine(
     longer = max(a_shape, b_shape, key=len)
     span = spec.axis_span(attributes.axes, len(longer))
     return CosineProblem(
-        describe(type_name, longer, attributes).type,
+        spec.COSINE_INPUT_TYPES[type_name],
         len(a_shape),
         len(b_shape),
         *((ctypes.c_int64 * len(shape))(*shape) for shape in (a_shape, b_shape)),
@@ -45,8 +45,19 @@ def describe_cosine(
 
 
 @functools.cache
-def cosine_function():
-    function, pool = cpu.library().l2norm_cpu_cosine_similarity, ctypes.POINTER(cpu.ThreadPool)
-    function.argtypes = [ctypes.POINTER(CosineProblem), *[ctypes.c_void_p] * 3, pool]
+def cosine_function(prefix=""):
+    """With the prefix "mixed_" or "pairwise_", B's type follows the problem."""
+    function = getattr(cpu.library(), f"l2norm_cpu_{prefix}cosine_similarity")
+    b_type, pool = [ctypes.c_int32] * bool(prefix), ctypes.POINTER(cpu.ThreadPool)
+    function.argtypes = [ctypes.POINTER(CosineProblem), *b_type, *[ctypes.c_void_p] * 3, pool]
     function.restype = ctypes.c_char_p
     return function
+
+
+def function_for(pair):
+    """A function of the problem, the three tensors and the pool."""
+    if pair.op == spec.COSINE and len(set(pair.input_types)) == 1:
+        return cosine_function()
+    function = cosine_function("mixed_" if pair.op == spec.COSINE else "pairwise_")
+    b_type = spec.COSINE_INPUT_TYPES[pair.input_types[1]]
+    return lambda problem, *others: function(problem, b_type, *others)

@@ -132,6 +132,25 @@ def test_neither_order_nor_broadcasting_changes_a_bit(instruction_set, type_name
             assert run(other, first, second).tobytes() == expected, pair
 
 
+@pytest.mark.parametrize(("wide", "narrow"), cosines.MIXTURES)
+def test_a_narrower_input(instruction_set, wide, narrow):
+    run = cosines.kernel(instruction_set, hosts.thread_pool(2))
+    pairs = cosines.every_tail(wide)[::9] + cosines.every_broadcast(wide)[::9]
+    for index, pair in enumerate(cosines.narrowed(pairs, narrow)):
+        a, b = pair.make(["zero rows", "any magnitude", "not finite"][index % 3])
+        place = hosts.PLACEMENTS[index % len(hosts.PLACEMENTS)]
+        assert cosines.error_of(run, pair, place(a), place(b)) <= 1, pair
+
+
+@pytest.mark.parametrize(("wide", "narrow"), [("float32", "int8"), ("float64", "float16")])
+def test_absorbing_a_cast_does_not_change_a_bit(wide, narrow):
+    run = cosines.kernel(cpu.instruction_sets()[0], hosts.thread_pool(2))
+    for pair, side in itertools.product(cosines.threaded(wide), ["a_type", "b_type"]):
+        mixed = dataclasses.replace(pair, **{side: narrow})
+        a, b = mixed.make()
+        assert run(mixed, a, b).tobytes() == run(pair, a.astype(wide), b.astype(wide)).tobytes()
+
+
 def test_guard_pages_odd_addresses_and_a_result_over_an_input(instruction_set, type_name):
     run = cosines.kernel(instruction_set)
     for pair in cosines.every_tail(type_name)[::3]:
@@ -147,7 +166,7 @@ def test_guard_pages_odd_addresses_and_a_result_over_an_input(instruction_set, t
 
 
 PEAK_GROWTH = """
-import resource, numpy as np
+import itertools, resource, numpy as np
 from runtime_tests.native import cosines, hosts
 x, c = np.ones((2, 1 << 24), np.float32)
 run = cosines.kernel(cosines.cpu.instruction_sets()[0], hosts.thread_pool(2))
@@ -155,6 +174,13 @@ before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 for shape in [(1, 1 << 24), (1 << 22, 4), (1, 2, 1 << 23), (1, 1 << 19, 32)]:
     run(cosines.Pair("float32", shape, shape, (1,)), x, x, c)
 run(cosines.Pair("float32", (64, 1, 384), (512, 384)), x, x, c)
+for shape in [(1 << 16, 256), (1 << 20, 16)]:
+    for query in (shape, shape[1:]):
+        run(cosines.Pair("float32", shape, query, a_type="int8"), x, x, c)
+for queries, rows, length in [(1, 1 << 16, 256), (100, 1 << 16, 256), (9, 1 << 20, 16)]:
+    for shapes in itertools.permutations([(queries, length), (rows, length)]):
+        run(cosines.AllPairs("float32", *shapes), x, x, c)
+        run(cosines.AllPairs("float32", *shapes, b_type="int8"), x, x, c)
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 """
 
@@ -182,6 +208,7 @@ def test_empty_inputs(shapes):
         ((2, 4), (4,), {"axis_count": 2}, "out of range"),
         ((2, 4), (4,), {"b_shape": None}, "shape is null"),
         ((2, 4), (4,), {"type": 7}, "type must be"),
+        ((2, 4), (4,), {"type": spec.COSINE_INPUT_TYPES["int8"]}, "in one input int8"),
         ((2, 4), (4,), {"min_product": -1.0}, "min_product"),
         ((2, 4), (4,), {"min_norm": np.nan}, "min_norm"),
         ((2, 4), (4,), {}, "pointer is null"),

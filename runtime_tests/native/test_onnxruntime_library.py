@@ -134,6 +134,8 @@ def declared_model(op, input_shapes, result_shape, **attributes):
         (spec.COSINE, [[4], [4]], {}, None, []),
         (spec.COSINE, [[1, 2, None], [3, 2, 1]], {"axes": [1], "keepdims": 1}, None, [3, 1, 5]),
         (spec.COSINE, [[3, 2, 4], ["n", 1, 2, 4]], {"axes": [-1, -2]}, ["n", 1], [5, 3]),
+        (spec.PAIRWISE, [[3, 4], [2, 4]], {}, [1, 1], [3, 2]),
+        (spec.PAIRWISE, [[2, 1, "n", 4], [3, None, 4]], {}, [2, 1, 1, 1], [2, 3, 5, 5]),
     ],
 )
 def test_a_stale_declared_shape_is_not_trusted(op, inputs, attributes, stale, expected):
@@ -207,11 +209,12 @@ def test_a_scale_stored_after_a_weight_of_odd_size(tmp_path):
     assert reference.forward_error(y, x, spec.Attributes(), scale) <= 5
 
 
-def cosine_model(type_name="float32", **attributes):
-    node = helper.make_node(
-        "CosineSimilarity", "AB", "C", "my/node", domain=spec.DOMAIN, **attributes
+def cosine_model(type_name="float32", op=spec.COSINE, input_types=None, **attributes):
+    node = helper.make_node(op, "AB", "C", "my/node", domain=spec.DOMAIN, **attributes)
+    a, b, c = (
+        helper.make_tensor_value_info(name, spec.COSINE_INPUT_TYPES[each], None)
+        for name, each in zip("ABC", [*(input_types or [type_name] * 2), type_name], strict=True)
     )
-    a, b, c = (helper.make_tensor_value_info(name, spec.TYPES[type_name], None) for name in "ABC")
     opsets = [helper.make_opsetid("", 18), helper.make_opsetid(spec.DOMAIN, spec.VERSION)]
     graph = helper.make_graph([node], "bare", [a, b], [c])
     return helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
@@ -243,6 +246,39 @@ def test_cosine_similarity(type_name):
 def test_a_cosine_s_errors_name_the_node_and_the_cause(attributes, b, cause):
     with pytest.raises(Exception, match=f"CosineSimilarity node 'my/node': .*{cause}"):
         session_of(cosine_model(**attributes)).run(None, {"A": X, "B": b.copy()})
+
+
+@pytest.mark.parametrize("case", [cosines.Pair, cosines.AllPairs])
+@pytest.mark.parametrize(("wide", "narrow"), cosines.MIXTURES)
+@pytest.mark.parametrize("side", ["a_type", "b_type"])
+def test_either_input_of_a_cosine_may_be_narrower(case, wide, narrow, side):
+    pair = case(wide, (2, 1, 40), (2, 7, 40), min_product=2.5, **{side: narrow})
+    a, b = pair.make("zero rows")
+    model = onnx.load_from_string(cosine_model(wide, pair.op, pair.input_types, min_product=2.5))
+    # Python can neither feed nor fetch bfloat16, so the inputs are constants and C is cast.
+    del model.graph.input[:]
+    model.graph.initializer.extend(map(numpy_helper.from_array, (a, b), "AB"))
+    model.graph.node.append(helper.make_node("Cast", ["C"], ["double"], to=TensorProto.DOUBLE))
+    model.graph.value_info.append(model.graph.output.pop())
+    model.graph.output.append(helper.make_empty_tensor_value_info("double"))
+    [c] = session_of(model.SerializeToString()).run(None, {})
+    assert c.shape == pair.result_shape
+    assert pair.error(c.astype(pair.dtype), a, b) <= 1
+
+
+@pytest.mark.parametrize(
+    ("attributes", "b", "cause"),
+    [
+        ({}, X[..., :1], r"equal extents.*A \[2, 3, 4\], B \[2, 3, 1\]"),
+        ({}, X[0, 0], "rank 2 or more"),
+        ({}, X.reshape(3, 2, 4), "do not broadcast"),
+        ({"axes": [1]}, X, "last axis alone"),
+        ({"min_product": -1.0}, X, "min_product must be finite"),
+    ],
+)
+def test_the_errors_of_all_pairs_name_the_node_and_the_cause(attributes, b, cause):
+    with pytest.raises(Exception, match=f"{spec.PAIRWISE} node 'my/node': .*{cause}"):
+        session_of(cosine_model(op=spec.PAIRWISE, **attributes)).run(None, {"A": X, "B": b.copy()})
 
 
 def assert_has_the_kernel(options):

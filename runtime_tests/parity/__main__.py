@@ -56,6 +56,7 @@ def main(wanted):
     print_table("Forward: worst error in ULP", columns, rows["forward"])
     print_table("Gradient: worst error over the kernels' bound", columns, rows["gradient"])
     print_table("Cosine: worst error over the kernels' bound", columns, rows["cosine"])
+    print_table("All pairs: worst error over the kernels' bound", columns, rows["pairwise"])
     print_table("Did not run", ("back end", "why"), absent)
     print_table("Broke its promise", ("back end", "direction", "values"), broken)
     print_line(machine.summary(machine.describe()))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from l2norm import spec
+from l2norm import reference, spec
 from runtime_tests.native.cosine_abi import describe_cosine
 from runtime_tests.parity import values
 
@@ -49,6 +49,16 @@ PAIR_LAYOUTS = [
     ((2, 5, 0), (5, 1), (1,)),
     ((3, 0), (3, 0), (1,)),
     ((0,), (2, 3, 0), (2,)),
+]
+# A's shape and B's, for all pairs.
+ALL_PAIRS_LAYOUTS = [
+    ((1, 384), (19, 384)),
+    ((70, 33), (5, 33)),
+    ((21, 7), (53, 7)),
+    ((2, 1, 3, 40), (4, 6, 40)),
+    ((3, 9, 130), (3, 1, 130)),
+    ((4, 1), (2, 5, 1)),
+    ((0, 8), (3, 8)),
 ]
 MIN_PRODUCTS = (0.0, float(np.float32(1e-8)), 0.0, 0.0, 2.5)
 
@@ -99,8 +109,16 @@ class Pair:
     form: str = "none"
     min_product: float = 0.0
     keepdims: int = 0
+    # For an input that is narrower than `type`, which is the result's.
+    a_type: str | None = None
+    b_type: str | None = None
 
+    op = spec.COSINE
     dtype = Case.dtype
+
+    @property
+    def input_types(self):
+        return self.a_type or self.type, self.b_type or self.type
 
     @property
     def attributes(self):
@@ -110,7 +128,7 @@ class Pair:
     @property
     def problem(self):
         shapes = self.a_shape, self.b_shape
-        return describe_cosine(self.type, *shapes, self.attributes, self.min_product)
+        return describe_cosine(self.input_types[0], *shapes, self.attributes, self.min_product)
 
     @property
     def length(self):
@@ -128,12 +146,44 @@ class Pair:
         """A and B. Of equal shapes, they are the x and dy that the kind relates to each other."""
         rank = max(len(self.a_shape), len(self.b_shape))
         kind = kind if math.prod(self.a_shape + self.b_shape) else "ordinary"
-        (dy, a, _), (_, b, _) = (
-            values.make(Case(self.type, (1,) * (rank - len(shape)) + shape, self.axes), kind)
-            for shape in (self.a_shape, self.b_shape)
+        (_, a), (dy, b) = (
+            _tensors(type_name, (1,) * (rank - len(shape)) + shape, self.axes, kind)
+            for type_name, shape in zip(self.input_types, (self.a_shape, self.b_shape), strict=True)
         )
         b = dy if self.a_shape == self.b_shape else b
         return a.reshape(self.a_shape), b.reshape(self.b_shape)
+
+    def error(self, c, a, b):
+        return reference.cosine_error(c, a, b, self.attributes, self.min_product)
+
+
+class AllPairs(Pair):
+    """A case of PairwiseCosineSimilarity."""
+
+    op = spec.PAIRWISE
+
+    @property
+    def attributes(self):
+        return spec.PairwiseAttributes(**EPSILON_FORMS[self.form], min_product=self.min_product)
+
+    @property
+    def result_shape(self):
+        leading = np.broadcast_shapes(self.a_shape[:-2], self.b_shape[:-2])
+        return *leading, self.a_shape[-2], self.b_shape[-2]
+
+    def error(self, c, a, b):
+        return reference.pairwise_cosine_error(c, a, b, self.attributes, self.min_product)
+
+
+def _tensors(type_name, shape, axes, kind):
+    """dy and x. Integers are float32 values that were magnified and then clipped."""
+    if type_name in spec.TYPES:
+        return values.make(Case(type_name, shape, axes), kind)[:2]
+    limits = np.iinfo(type_name)
+    return [
+        (np.nan_to_num(tensor).clip(-9, 9) * 70).clip(limits.min, limits.max).astype(type_name)
+        for tensor in _tensors("float32", shape, axes, kind)
+    ]
 
 
 CASES = [
@@ -153,6 +203,12 @@ def sample(type_name, count=None, direction="forward"):
             Pair(type_name, *layout, form, min_product, (i + i // 6) % 2)
             for i, layout, form, min_product in numbered
         ]
+    if direction == "pairwise":
+        steps = map(itertools.cycle, (ALL_PAIRS_LAYOUTS, EPSILON_FORMS, MIN_PRODUCTS))
+        chosen = zip(
+            range(count or len(ALL_PAIRS_LAYOUTS) * len(EPSILON_FORMS)), *steps, strict=False
+        )
+        return [AllPairs(type_name, *shapes, (-1,), *settings) for _, shapes, *settings in chosen]
     if count is None:
         return [case for case in CASES if case.type == type_name]
     forms, start = list(EPSILON_FORMS), 2 * list(spec.TYPES).index(type_name)

@@ -25,6 +25,8 @@ def fallback_promise(case, direction):
     """The kernels' promise, plus what a runtime loses by adding a sum's terms one by one."""
     if direction == "cosine":
         return 1 + 2 * case.length / reference.COSINE_ROUNDOFFS
+    if direction == "pairwise":
+        return 1 + 2 * case.length / reference.pairwise_roundoffs(case.length)
     outer, length, inner = case.extents
     if direction == "gradient":
         scale_terms = outer * length * inner / case.scale_shape[0] if case.scale else 0
@@ -57,10 +59,15 @@ def _gradient_error(run, case, kind):
 def _cosine_error(run, pair, kind):
     c = run(*(operands := pair.make(kind)))
     assert (c.dtype, c.shape) == (pair.dtype, pair.result_shape), pair
-    return reference.cosine_error(c, *operands, pair.attributes, pair.min_product)
+    return pair.error(c, *operands)
 
 
-_ERRORS = {"forward": _forward_error, "gradient": _gradient_error, "cosine": _cosine_error}
+_ERRORS = {
+    "forward": _forward_error,
+    "gradient": _gradient_error,
+    "cosine": _cosine_error,
+    "pairwise": _cosine_error,
+}
 
 
 def measure(backend, case, direction, kinds=None):

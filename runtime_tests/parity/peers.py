@@ -55,6 +55,24 @@ class PyTorchCosine(Backend):
         return run
 
 
+class PyTorchAllPairs(Backend):
+    name = "peer: F.normalize(a) @ F.normalize(b).mT"
+    is_kernel = False
+    directions = ("pairwise",)
+    covers = PyTorchCosine.covers
+
+    def cosine(self, pair):
+        from torch.nn.functional import normalize
+
+        from runtime_tests.parity.backends.pytorch import to_array, to_tensor
+
+        def run(a, b):
+            u, v = (normalize(to_tensor(x), dim=-1, eps=pair.attributes.min_norm) for x in (a, b))
+            return to_array(u @ v.mT, a.dtype)
+
+        return run
+
+
 class StandardOps(Backend):
     is_kernel = False
     types = ("float32", "float16", "float64")  # neither loads in bfloat16
@@ -72,6 +90,7 @@ class StandardOps(Backend):
 PEERS = [
     PyTorch(),
     PyTorchCosine(),
+    PyTorchAllPairs(),
     StandardOps(
         "the stock export",
         PyTorch().covers,

@@ -78,7 +78,7 @@ def test_a_node_runs_in_its_own_type_whichever_operator_gets_it(build, converted
 def test_what_is_left_out_is_not_compiled(build):
     names = builds.run("nm", "--demangle", build / "prefix" / building.ARCHIVE)
     assert "Pass<float, false" in names
-    for left_out in ("Pass<float, true", "Pass<double", "float16_t", "CosineKernel"):
+    for left_out in ("Pass<float, true", "Pass<double", "float16_t", "CosineKernel", "DotTiles"):
         assert left_out not in names
 
 

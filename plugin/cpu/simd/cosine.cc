@@ -4,6 +4,8 @@
 #include <memory>
 
 #include "cpu/careful_row.h"
+#include "cpu/simd/convert.h"
+#include "cpu/simd/cosine_range.h"
 #include "cpu/simd/factors.h"
 #include "cpu/simd/measure.h"
 #include "cpu/tasks.h"
@@ -11,22 +13,11 @@
 namespace l2norm::cpu::L2NORM_ISA {
 namespace {
 
-// The rows of a block whose sums cannot be trusted, in rising order.
-template <int64_t kRows>
-struct DoubtfulRows {
-  uint16_t rows[kRows];
-  int64_t count = 0;
-
-  HWY_INLINE void Add(WideMask doubtful, int64_t first) {
-    for (uint64_t bits = hn::BitsFromMask(kWide, doubtful); bits != 0; bits &= bits - 1) {
-      rows[count++] = first + hwy::Num0BitsBelowLS1Bit_Nonzero64(bits);
-    }
-  }
-};
-
 // A block lies along the result's last axis. kAcross: its rows lie side by side, as in columns.h.
 // kQuery: B is broadcast along that axis, so one row of it serves the whole block.
-template <class T, bool kAcross, bool kQuery>
+// The loops read A as a Table, and take B and C as T. A tensor of another type goes through a
+// buffer, one block at a time.
+template <class T, bool kAcross, bool kQuery, class Table = T>
 class CosineKernel {
  public:
   explicit CosineKernel(const CosineCall& call)
@@ -54,26 +45,76 @@ class CosineKernel {
   using Io = Lanes<T>;
   using Work = typename Io::Work;
   using Element = Unaligned<T>;
+  using TableElement = Unaligned<Table>;
   static constexpr bool kIsDouble = std::is_same_v<T, double>;
-  static constexpr int64_t kInputBytes = sizeof(T) * (kQuery ? 1 : 2);
+  static constexpr int64_t kInputBytes = sizeof(Table) + (kQuery ? 0 : sizeof(T));
   static constexpr int64_t kMaxRows = kAcross ? 512 : 128;
-  static constexpr int64_t kAhead = 4096 / sizeof(T);  // of a contiguous read, to prefetch
+  static constexpr int64_t kAhead = 4096 / sizeof(Table);  // of a contiguous read, to prefetch
   static constexpr int64_t kSegmentLength = kAcross ? 128 : 1 << 15;
   using Sums = BlockSums<kMaxRows, 3>;
 
   // A rounding can move the result by 2u: once in the dot product, and by half in each norm. So
   // float32 runs may round only three times. Float64 also rounds in the formula.
   static constexpr int64_t kTerms = kIsDouble ? 2 : sizeof(T) == 4 ? 4 : 8;
-  // Underflow in the sums is negligible beside a d of kSmallest or more, and no sum has overflowed
-  // if the squares are at most kLargest.
-  static constexpr double kSmallest = kIsDouble ? 0x1p-450 : 0x1p-40;
-  static constexpr double kLargest = kIsDouble ? 0x1p900 : 0x1p120;
+  static constexpr double kSmallest = kSmallestDenominator<Work>;
+  static constexpr double kLargest = kLargestSquares<Work>;
 
   struct Block {
-    const Element* a;
+    const TableElement* a;
     const Element* b;
     Element* c;
+    int64_t a_step;
+    int64_t b_step;
     int64_t count;
+  };
+
+  // Holds a block's part of each tensor that the loops cannot take as it lies.
+  class Stage {
+   public:
+    explicit Stage(const CosineKernel& kernel)
+        : plan_(kernel.plan_),
+          a_(std::is_same_v<Table, T> && IsStaged(plan_.a_type) ? Size(kernel, false) : 0),
+          b_(IsStaged(plan_.b_type) ? Size(kernel, kQuery) : 0) {}
+
+    Block Open(const void* a, const void* b, void* c, int64_t count) {
+      result_ = c;
+      Block block{nullptr, nullptr, nullptr, plan_.a_step, plan_.b_step, count};
+      block.a = static_cast<const TableElement*>(Read(a, plan_.a_type, count, a_, block.a_step));
+      block.b =
+          static_cast<const Element*>(Read(b, plan_.b_type, kQuery ? 1 : count, b_, block.b_step));
+      block.c = static_cast<Element*>(IsStaged(plan_.type) ? c_ : c);
+      return block;
+    }
+
+    void Close(const Block& block) const {
+      if (IsStaged(plan_.type)) NarrowRows<Work>({1, block.count, 0, 0}, c_, plan_.type, result_);
+    }
+
+   private:
+    static bool IsStaged(int32_t type) { return std::is_same_v<T, Work> && type != kWorkType<T>; }
+
+    static int64_t Size(const CosineKernel& kernel, bool is_query) {
+      const int64_t rows = std::min(kernel.width_, kernel.plan_.axes.back().extent);
+      return (is_query ? 1 : rows) * kernel.plan_.length;
+    }
+
+    const void* Read(const void* from, int32_t type, int64_t rows, const Buffer<Work>& buffer,
+                     int64_t& step) const {
+      if (buffer.get() == nullptr) return from;
+      if (step == 1) {
+        WidenRows<Work>({1, rows * plan_.length, 0, 0}, type, from, buffer.get());
+      } else {
+        WidenRows<Work>({plan_.length, rows, step, rows}, type, from, buffer.get());
+        step = rows;
+      }
+      return buffer.get();
+    }
+
+    const CosinePlan& plan_;
+    Buffer<Work> a_;
+    Buffer<Work> b_;
+    Work c_[kMaxRows];
+    void* result_ = nullptr;
   };
 
   // Equal parts of the last axis. Contiguous blocks are small enough to share out evenly.
@@ -85,45 +126,49 @@ class CosineKernel {
     return rows < kWideLanes ? rows : rows - rows % kWideLanes;
   }
 
-  Block BlockAt(int64_t index) const {
+  Block BlockAt(int64_t index, Stage& stage) const {
     const CosinePlan::Axis& last = plan_.axes.back();
     int64_t line = index / blocks_per_line_;
     const int64_t first = index % blocks_per_line_ * width_;
-    Block block{static_cast<const Element*>(call_.a) + first * last.a_stride,
-                static_cast<const Element*>(call_.b) + first * last.b_stride,
-                static_cast<Element*>(call_.c) + line * last.extent + first,
-                std::min(width_, last.extent - first)};
+    int64_t a = first * last.a_stride;
+    int64_t b = first * last.b_stride;
+    const int64_t c = line * last.extent + first;
     for (auto axis = plan_.axes.rbegin() + 1; line != 0; line /= axis++->extent) {
-      block.a += line % axis->extent * axis->a_stride;
-      block.b += line % axis->extent * axis->b_stride;
+      a += line % axis->extent * axis->a_stride;
+      b += line % axis->extent * axis->b_stride;
     }
-    return block;
+    return stage.Open(ElementAt(call_.a, plan_.a_type, a), ElementAt(call_.b, plan_.b_type, b),
+                      ElementAt(call_.c, plan_.type, c), std::min(width_, last.extent - first));
   }
 
   HWY_NOINLINE void RunBlocks(int64_t first, int64_t end) const {
     Sums sums;
     Sums part;
+    Stage stage(*this);
     for (int64_t index = first; index < end; ++index) {
-      const Block block = BlockAt(index);
+      const Block block = BlockAt(index, stage);
       for (int64_t segment = 0; segment < segments_; ++segment) {
         Measure(block, segment, segments_ == 1 ? sums : part);
         if (segments_ > 1) MergeSegment<Work>(segment, block.count, part, sums);
       }
       Finish(block, sums);
+      stage.Close(block);
     }
   }
 
   HWY_NOINLINE void RunSharingBlocks(int64_t blocks) const {
     const std::unique_ptr<Sums[]> parts(new Sums[segments_]);
+    Stage stage(*this);
     Sums sums;
     for (int64_t index = 0; index < blocks; ++index) {
-      const Block block = BlockAt(index);
+      const Block block = BlockAt(index, stage);
       RunTasks(call_.pool, segments_,
                [&](int64_t segment) { Measure(block, segment, parts[segment]); });
       for (int64_t segment = 0; segment < segments_; ++segment) {
         MergeSegment<Work>(segment, block.count, parts[segment], sums);
       }
       Finish(block, sums);
+      stage.Close(block);
     }
   }
 
@@ -131,19 +176,20 @@ class CosineKernel {
     const int64_t begin = segment * segment_length_;
     const int64_t end = std::min(plan_.length, begin + segment_length_);
     if constexpr (kQuery) {
-      Sum<1>({block.b, nullptr, nullptr, 1}, plan_.b_step, begin, end, sums);
+      Sum<1>(block.b, block.b_step, nullptr, 0, 1, begin, end, sums);
       const Wide squares = hn::Set(kWide, sums.of[kSquares].sum[0]);
       for (int64_t row = 0; row < block.count; row += kWideLanes) {
         hn::Store(squares, kWide, sums.of[kOtherSquares].sum + row);
       }
     }
-    Sum<kQuery ? 2 : 3>(block, plan_.a_step, begin, end, sums);
+    Sum<kQuery ? 2 : 3>(block.a, block.a_step, block.b, block.b_step, block.count, begin, end,
+                        sums);
   }
 
   // The first kMoments sums of each row, over positions [begin, end).
-  template <int kMoments>
-  HWY_INLINE void Sum(const Block block, int64_t a_step, int64_t begin, int64_t end,
-                      Sums& sums) const {
+  template <int kMoments, class A>
+  HWY_INLINE void Sum(const Unaligned<A>* a_rows, int64_t a_step, const Element* b_rows,
+                      int64_t b_step, int64_t count, int64_t begin, int64_t end, Sums& sums) const {
     using Loops = Summation<T, kMoments, kTerms, kIsDouble>;
     const auto add = [](auto& chain, auto a, [[maybe_unused]] const auto& load_b)
                          L2NORM_INLINE_LAMBDA {
@@ -156,43 +202,40 @@ class CosineKernel {
                            }
                          };
     if constexpr (kAcross) {
-      const int64_t b_step = plan_.b_step;
       Loops::Across(
-          block.count, begin, end, sums, [&](int64_t first, int64_t terms) L2NORM_INLINE_LAMBDA {
+          count, begin, end, sums, [&](int64_t first, int64_t terms) L2NORM_INLINE_LAMBDA {
             std::array<typename Io::Vector, kTerms> query{};
             for (int64_t i = 0; kMoments == 2 && i < terms; ++i) {
-              query[i] = hn::Set(Io::kTag, block.b[(first + i) * b_step].template As<Work>());
+              query[i] = hn::Set(Io::kTag, b_rows[(first + i) * b_step].template As<Work>());
             }
             return [=](auto& chain, int64_t row, int64_t i, auto extent) L2NORM_INLINE_LAMBDA {
-              Prefetch<kL1>(block.a, (first + i + kTerms) * a_step + row);
-              add(chain, Io::Load(block.a + (first + i) * a_step + row, extent),
+              Prefetch<kL1>(a_rows, (first + i + kTerms) * a_step + row);
+              add(chain, Lanes<A>::Load(a_rows + (first + i) * a_step + row, extent),
                   [&]() L2NORM_INLINE_LAMBDA {
                     if constexpr (kQuery) return query[i];
-                    Prefetch<kL1>(block.b, (first + i + kTerms) * b_step + row);
-                    return Io::Load(block.b + (first + i) * b_step + row, extent);
+                    Prefetch<kL1>(b_rows, (first + i + kTerms) * b_step + row);
+                    return Io::Load(b_rows + (first + i) * b_step + row, extent);
                   });
             };
           });
     } else {
-      WithCommonLengths<(kMoments > 1 && sizeof(T) == 4 && Io::kCount >= 8)>(
+      WithCommonLengths<(kMoments > 1 && std::is_same_v<A, float> && Io::kCount >= 8)>(
           plan_.length, [&](int64_t length) L2NORM_INLINE_LAMBDA {
-            Loops::InBatches(
-                block.count, sums, [&](int64_t first, int64_t rows) L2NORM_INLINE_LAMBDA {
-                  const auto accumulate = [&](auto& chain, int64_t row, int64_t position,
-                                              auto extent) L2NORM_INLINE_LAMBDA {
-                    const int64_t at = (first + row) * length + position;
-                    Prefetch<kL1>(block.a, at + kAhead);
-                    add(chain, Io::Load(block.a + at, extent), [&]() L2NORM_INLINE_LAMBDA {
-                      if constexpr (!kQuery) Prefetch<kL1>(block.b, at + kAhead);
-                      return Io::Load(block.b + (kQuery ? position : at), extent);
-                    });
-                  };
-                  if (!kIsDouble && length <= kTerms / 2 * Io::kCount)
-                    return Loops::Abreast(rows, length, accumulate);
-                  const bool is_whole = length <= kSegmentLength;  // known when the length is
-                  return Loops::InTurn(rows, is_whole ? 0 : begin, is_whole ? length : end,
-                                       accumulate);
+            Loops::InBatches(count, sums, [&](int64_t first, int64_t rows) L2NORM_INLINE_LAMBDA {
+              const auto accumulate = [&](auto& chain, int64_t row, int64_t position,
+                                          auto extent) L2NORM_INLINE_LAMBDA {
+                const int64_t at = (first + row) * length + position;
+                Prefetch<kL1>(a_rows, at + kAhead);
+                add(chain, Lanes<A>::Load(a_rows + at, extent), [&]() L2NORM_INLINE_LAMBDA {
+                  if constexpr (!kQuery) Prefetch<kL1>(b_rows, at + kAhead);
+                  return Io::Load(b_rows + (kQuery ? position : at), extent);
                 });
+              };
+              if (!kIsDouble && length <= kTerms / 2 * Io::kCount)
+                return Loops::Abreast(rows, length, accumulate);
+              const bool is_whole = length <= kSegmentLength;  // known when the length is
+              return Loops::InTurn(rows, is_whole ? 0 : begin, is_whole ? length : end, accumulate);
+            });
           });
     }
   }
@@ -229,17 +272,17 @@ class CosineKernel {
     int64_t count = 0;
     for (int64_t i = 0; i < doubtful.count; ++i) {
       const int64_t row = doubtful.rows[i];
-      const Element* a = block.a + row * last.a_stride;
+      const TableElement* a = block.a + row * last.a_stride;
       const Element* b = block.b + row * last.b_stride;
       const double a_squares = sums.of[kSquares].sum[row];
       const double b_squares = sums.of[kOtherSquares].sum[row];
       // Padding makes zero rows common, so they are spared the careful path.
       if (a_squares + b_squares <= kLargest &&
-          ((a_squares == 0 && !HasAny(a, plan_.length, plan_.a_step, kIsNonzero)) ||
-           (b_squares == 0 && !HasAny(b, plan_.length, plan_.b_step, kIsNonzero)))) {
+          ((a_squares == 0 && !HasAny(a, plan_.length, block.a_step, kIsNonzero)) ||
+           (b_squares == 0 && !HasAny(b, plan_.length, block.b_step, kIsNonzero)))) {
         block.c[row].Set(0);
       } else if constexpr (kIsDouble) {
-        block.c[row].Set(CarefulCosine(plan_, a, b));
+        block.c[row].Set(CarefulCosine(plan_, a, block.a_step, b, block.b_step));
       } else {
         doubtful.rows[count++] = row;
       }
@@ -253,8 +296,8 @@ class CosineKernel {
   HWY_INLINE void RedoWidened(const Block block, const DoubtfulRows<kMaxRows>& careful,
                               Sums& sums) const {
     const CosinePlan::Axis last = plan_.axes.back();
-    const int64_t a_step = kAcross ? plan_.a_step : 1;
-    const int64_t b_step = kAcross ? plan_.b_step : 1;
+    const int64_t a_step = kAcross ? block.a_step : 1;
+    const int64_t b_step = kAcross ? block.b_step : 1;
     const auto accumulate = [&](auto& chain, int64_t row, int64_t position, auto extent,
                                 auto widen) L2NORM_INLINE_LAMBDA {
       const Wide a = widen.Load(block.a + row * last.a_stride + position * a_step, extent);
@@ -295,13 +338,37 @@ void RunLayout(const CosineCall& call) {
                                       : CosineKernel<T, kAcross, false>(call).Run();
 }
 
+template <class T>
+void RunType(const CosineCall& call) {
+  call.plan.a_step == 1 ? RunLayout<T, false>(call) : RunLayout<T, true>(call);
+}
+
+// Of the calls with two types, only a search of a compact table has loops of its own.
+template <class Work>
+void RunMixed(const CosineCall& call) {
+  const CosinePlan& plan = call.plan;
+  const bool is_search = plan.a_step == 1 && plan.axes.back().b_stride == 0;
+  WithInputType(plan.a_type, [&](auto table) {
+    if constexpr (sizeof(Work) == 4 && sizeof(table) < 4) {
+      if (is_search) return CosineKernel<Work, false, true, decltype(table)>(call).Run();
+    }
+    RunType<Work>(call);
+  });
+}
+
 }  // namespace
 
 void RunCosine(const CosineCall& call) {
-  WithElementType(call.plan.type, [&](auto element) {
+  const CosinePlan& plan = call.plan;
+  const bool is_mixed = plan.a_type != plan.b_type;
+  const int32_t type = is_mixed && plan.type != L2NORM_FLOAT64 ? L2NORM_FLOAT32 : plan.type;
+  WithElementType(type, [&](auto element) {
     if constexpr (kBuildsCosine) {
       using T = decltype(element);
-      call.plan.a_step == 1 ? RunLayout<T, false>(call) : RunLayout<T, true>(call);
+      if constexpr (sizeof(T) > 2) {
+        if (is_mixed) return RunMixed<T>(call);
+      }
+      RunType<T>(call);
     }
   });
 }

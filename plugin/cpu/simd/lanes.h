@@ -100,6 +100,9 @@ struct Lanes {
       return hn::Or(values, hn::IfThenElseZero(is_special, hn::Inf(kTag)));
     } else if constexpr (sizeof(T) == 2) {
       return hn::PromoteTo(kTag, hn::BitCast(kElementTag, stored));
+    } else if constexpr (sizeof(T) == 1) {
+      const hn::RebindToSigned<decltype(kTag)> integers;
+      return hn::ConvertTo(kTag, hn::PromoteTo(integers, hn::BitCast(kElementTag, stored)));
     } else {
       return hn::BitCast(kTag, stored);
     }

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from l2norm import spec
 from runtime_tests import builds
 from runtime_tests.parity.backends import Backend
 from runtime_tests.parity.backends.c_abi import problem_of
 
 SOURCE = Path(__file__).parent
-FORWARD, GRADIENT, COSINE = range(3)
+FORWARD, GRADIENT, COSINE, PAIRWISE = range(4)
 
 
 class Runner(Backend):
@@ -38,16 +39,18 @@ class Runner(Backend):
         )
 
     def cosine(self, pair, a, b):
-        c = np.empty(pair.result_shape, a.dtype)
-        sizes = np.int64([*a.shape, *b.shape, a.nbytes, b.nbytes, c.nbytes])
-        return self._call(COSINE, pair.problem, [sizes, a, b], [c])[0]
+        c = np.empty(pair.result_shape, pair.dtype)
+        b_type = spec.COSINE_INPUT_TYPES[b.dtype.name]
+        sizes = np.int64([b_type, *a.shape, *b.shape, a.nbytes, b.nbytes, c.nbytes])
+        computation = COSINE if pair.op == spec.COSINE else PAIRWISE
+        return self._call(computation, pair.problem, [sizes, a, b], [c])[0]
 
 
 def linked(compiler, library, program):
     """A runner for a library that is already built."""
     plugin = builds.ROOT / "plugin"
     flags = "-std=c++17", "-pthread", f"-I{plugin}", f"-I{plugin}/core"
-    inputs = SOURCE / "runner.cc", plugin / "core/problem.cc", library
+    inputs = SOURCE / "runner.cc", library
     builds.run(*compiler, *flags, *inputs, f"-Wl,-rpath,{library.parent}", "-o", program)
     return program
 

@@ -13,15 +13,27 @@ OLDER_X86 = {"qemu64": ("baseline", "avx2"), "Haswell": ("avx2", "avx512")}
 on_older_x86 = pytest.mark.parametrize("processor", OLDER_X86)
 
 
+def check_cosines(backend, everything):
+    for type_name in spec.TYPES:
+        pairs = cosines.threaded(type_name)[::3] + cosines.threaded_searches(type_name)[::3]
+        if everything:
+            pairs += cosines.every_tail(type_name)[::3] + cosines.every_broadcast(type_name)[::3]
+            pairs += cosines.every_tile(type_name)[::5] + cosines.every_batch(type_name)[::5]
+        cosines.assert_contract(backend.cosine, pairs, ["zero rows"])
+    if everything:
+        check_mixtures(backend)
+
+
+def check_mixtures(backend):
+    for index, (wide, narrow) in enumerate(cosines.MIXTURES):
+        pairs = cosines.narrowed(cosines.every_tail(wide) + cosines.every_tile(wide), narrow)
+        cosines.assert_contract(backend.cosine, pairs[index::29], ["any magnitude", "not finite"])
+
+
 def check_kernels(*command, everything=True):
     with runner.started(*command) as backend:
+        check_cosines(backend, everything)
         for type_name in spec.TYPES:
-            pairs = cosines.threaded(type_name)[::3]
-            if everything:
-                pairs += (
-                    cosines.every_tail(type_name)[::3] + cosines.every_broadcast(type_name)[::3]
-                )
-            cosines.assert_contract(backend.cosine, pairs, ["zero rows"])
             for direction in DIRECTIONS:
                 threaded = shapes.threaded(type_name)[direction == "forward" :: 2]
                 assert_promise_kept(backend, threaded, direction, ["zero rows"])
@@ -39,8 +51,9 @@ def check_sample(*command):
     """Fewer cases, for a slow emulator."""
     kinds = ["zero rows", "any magnitude", "not finite"]
     with runner.started(*command) as backend:
+        check_mixtures(backend)
         for type_name in spec.TYPES:
-            pairs = cosines.every_broadcast(type_name)[::5]
+            pairs = cosines.every_broadcast(type_name)[::5] + cosines.every_batch(type_name)[::7]
             cosines.assert_contract(backend.cosine, pairs, kinds)
             for direction in DIRECTIONS:
                 chosen = [*cases.sample(type_name, 6), *shapes.threaded(type_name)[4::7]]

@@ -80,9 +80,10 @@ void Normalise(bool is_backward, size_t shift, bool in_place) {
   dscale.Write();
 }
 
-// After the problem come both shapes, and then the sizes of a, b and c in bytes.
-void Cosine(size_t shift) {
+// After the problem come B's type, both shapes, and then the sizes of a, b and c in bytes.
+void Cosine(bool is_pairwise, size_t shift) {
   auto problem = Read<l2norm_cosine_problem>();
+  const auto b_type = static_cast<int32_t>(Read<int64_t>());
   std::vector<int64_t> extents(problem.a_rank + problem.b_rank);
   for (int64_t& extent : extents) extent = Read<int64_t>();
   problem.a_shape = extents.data();
@@ -92,7 +93,9 @@ void Cosine(size_t shift) {
   Tensor c(Read<int64_t>(), shift);
   a.Read();
   b.Read();
-  Check(l2norm_cpu_cosine_similarity(&problem, a.data(), b.data(), c.data(), &kPool));
+  const auto run =
+      is_pairwise ? l2norm_cpu_pairwise_cosine_similarity : l2norm_cpu_mixed_cosine_similarity;
+  Check(run(&problem, b_type, a.data(), b.data(), c.data(), &kPool));
   c.Write();
 }
 
@@ -124,8 +127,8 @@ int main(int argc, char** argv) {
   // Calls take turns at being aligned or not, and at writing over x or not.
   for (int turn = 0; std::fread(&number, sizeof number, 1, stdin) == 1; ++turn) {
     const auto computation = static_cast<l2norm::Computation>(number);
-    if (computation == l2norm::Computation::kCosine) {
-      Cosine(turn % 2);
+    if (l2norm::IsCosine(computation)) {
+      Cosine(computation == l2norm::Computation::kPairwise, turn % 2);
     } else {
       Normalise(computation == l2norm::Computation::kGradient, turn % 2, turn % 5 == 4);
     }

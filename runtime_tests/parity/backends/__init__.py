@@ -39,6 +39,10 @@ class Backend:
         """A function (a, b) -> c, if "cosine" is among its directions."""
         raise NotImplementedError
 
+    def pairwise(self, pair):
+        """The same for all pairs. The case names its operator."""
+        return self.cosine(pair)
+
 
 def discover():
     names = (module.name for module in pkgutil.iter_modules(__path__, f"{__name__}."))

@@ -4,7 +4,7 @@ import numpy as np
 
 from l2norm import native
 from l2norm.native import cpu
-from runtime_tests.native.cosine_abi import cosine_function
+from runtime_tests.native.cosine_abi import function_for
 from runtime_tests.parity.backends import Backend
 from runtime_tests.parity.cases import Pair
 
@@ -26,7 +26,7 @@ def poisoned_like(array):
 
 
 class CAbi(Backend):
-    directions = ("forward", "gradient", "cosine")
+    directions = ("forward", "gradient", "cosine", "pairwise")
 
     def __init__(self, instruction_set, pool=None, allocate=poisoned_like):
         self.name = f"C ABI, {instruction_set}"
@@ -57,8 +57,8 @@ class CAbi(Backend):
 
     def cosine(self, pair):
         def run(a, b):
-            c = self.allocate(np.empty(pair.result_shape, a.dtype))
-            self.call(cosine_function(), pair, a, b, c)
+            c = self.allocate(np.empty(pair.result_shape, pair.dtype))
+            self.call(function_for(pair), pair, a, b, c)
             return c
 
         return run

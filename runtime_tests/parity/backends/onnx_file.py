@@ -12,7 +12,7 @@ def model_of(case, direction):
 
     if direction == "cosine":
         return operator_model(
-            spec.COSINE, case.type, case.a_shape, case.attributes, b_shape=case.b_shape
+            case.op, case.type, case.a_shape, case.attributes, b_shape=case.b_shape
         )
     op = {
         ("forward", False): spec.FORWARD,
@@ -38,7 +38,7 @@ def _with_float32_ends(model):
 
 
 class OnnxFile(Backend):
-    directions = ("forward", "gradient", "cosine")
+    directions = ("forward", "gradient", "cosine", "pairwise")
 
     def load(self, model, case):
         """A function from feeds to the list of outputs."""
