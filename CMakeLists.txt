@@ -9,10 +9,10 @@ project(l2norm VERSION ${version} LANGUAGES CXX)
 
 option(L2NORM_CPU "Build the CPU kernels (needs Highway's headers)" ON)
 option(L2NORM_ONNXRUNTIME "Build the ONNX Runtime library (needs its headers)" ${L2NORM_CPU})
-include(CMakeDependentOption)
-# It needs POSIX, and a wheel has the Python trainer.
-cmake_dependent_option(L2NORM_TRAINER "Build the C trainer" ON
-                       "L2NORM_ONNXRUNTIME;UNIX;NOT SKBUILD" OFF)
+if(UNIX AND L2NORM_ONNXRUNTIME AND NOT SKBUILD)  # A wheel has the Python trainer.
+  set(has_trainer ON)
+endif()
+option(L2NORM_TRAINER "Build the C trainer (needs POSIX and ONNX Runtime's headers)" ${has_trainer})
 set(L2NORM_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF or AUTO (if nvcc can)")
 set(L2NORM_TYPES "float32;float64;float16;bfloat16" CACHE STRING "Element types of the CPU kernels")
 option(L2NORM_GRADIENT "Build the gradient's CPU kernels" ON)

@@ -47,6 +47,30 @@ class Encoder(nn.Module):
         return 16 * self.head(self.layers(self.words(tokens) + self.positions).mean(1))
 
 
+class SentenceClassifier(nn.Module):
+    """A cosine head on the mean of a BERT's tokens. Token 0 is padding."""
+
+    def __init__(self, bert: nn.Module, width: int) -> None:
+        super().__init__()
+        self.bert, self.head = bert, CosineHead(width, CLASSES)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        mask = (tokens != 0).long()
+        states = self.bert(input_ids=tokens, attention_mask=mask).last_hidden_state
+        return 16 * self.head((states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
+
+
+class LowRankAdapter(nn.Module):
+    def __init__(self, layer: nn.Linear, rank: int = 8) -> None:
+        super().__init__()
+        self.layer = layer
+        self.down = nn.Linear(layer.in_features, rank, bias=False)
+        self.up = nn.Linear(rank, layer.out_features, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x) + self.up(self.down(x))
+
+
 def _convolution(ins: int, outs: int, taps: int, stride: int = 1, groups: int = 1) -> nn.Module:
     layer = nn.Conv2d(ins, outs, taps, stride, taps // 2, groups=groups, bias=False)
     return nn.Sequential(layer, nn.BatchNorm2d(outs))
@@ -130,24 +154,61 @@ def transformer(batch: int, words: int, length: int, *sizes: int, **options: Any
     return Task(Encoder(words, length, *sizes, **options), tokens, labels)
 
 
-# The step's forms were chosen by profiling these.
-TUNED: dict[str, Callable[[], Task]] = {
-    "Cosine head, 64 x 512 x 10,000": partial(cosine_head, 64, 512, 10_000),
-    "ResNet-18, 16 x 64²": partial(resnet, 16, 64),
-    "MobileNetV2, 8 x 96²": partial(mobilenet, 8, 96),
-    "Transformer, 4 x 128 wide, 16 x 64 tokens": partial(
-        transformer, 16, 5000, 64, 128, 4, dropout=0.0, activation="gelu"
-    ),
-}
-# These were timed only afterwards.
-HELD_OUT: dict[str, Callable[[], Task]] = {
-    "Cosine head, 32 x 384 x 1,000": partial(cosine_head, 32, 384, 1000),
-    "ResNet-18, 4 x 224²": partial(resnet, 4, 224),
-    "ResNet-26, 6 x 112²": partial(resnet, 6, 112, bottleneck=True),
-    "Plain convolutions, 32 x 32²": partial(plain_convolutions, 32, 32),
-    "Gated 5x5 depthwise, 12 x 80²": partial(gated_depthwise, 12, 80),
-    "Dilated 1-D, 16 x 200": partial(audio, 16, 200),
-    "Transformer with dropout, 3 x 256 wide, 8 x 128 tokens": partial(
-        transformer, 8, 8000, 128, 256, 3, norm_first=True
-    ),
+def minilm(batch: int, length: int, depth: int = 6, has_lora: bool = False) -> Task:
+    """The frozen architecture of all-MiniLM-L6-v2. LoRA adapts its queries and values."""
+    from transformers import BertConfig, BertModel
+
+    sizes = {"hidden_size": 384, "num_attention_heads": 12, "intermediate_size": 1536}
+    bert = BertModel(BertConfig.from_dict({"num_hidden_layers": depth, **sizes}))
+    bert.requires_grad_(False).eval()
+    for layer in bert.encoder.layer if has_lora else ():
+        attention = layer.attention.self
+        attention.query, attention.value = map(LowRankAdapter, (attention.query, attention.value))
+    lengths = torch.randint(length // 2, length + 1, (batch, 1))
+    tokens = torch.randint(1, 30_000, (batch, length)) * (torch.arange(length) < lengths)
+    return Task(SentenceClassifier(bert, 384), tokens, torch.randint(CLASSES, (batch,)))
+
+
+def frozen(build: Callable[..., Task], *sizes: int, **options: Any) -> Task:
+    """Only the cosine head is trained."""
+    task = build(*sizes, **options)
+    for layer in task.model.modules():
+        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+            layer.momentum = 1.0
+    with torch.no_grad():
+        task.model(task.x)  # With their first statistics, deep activations would vanish.
+    task.model.requires_grad_(False).eval()
+    for layer in task.model.modules():
+        if isinstance(layer, CosineHead):
+            layer.requires_grad_(True)
+    return task
+
+
+GROUPS: dict[str, dict[str, Callable[[], Task]]] = {
+    "tuned": {
+        "Cosine head, 64 x 512 x 10,000": partial(cosine_head, 64, 512, 10_000),
+        "Head on ResNet-18, 4 x 224²": partial(frozen, resnet, 4, 224),
+        "Head on MobileNetV2, 4 x 224²": partial(frozen, mobilenet, 4, 224),
+        "Head on MiniLM, 16 x 32 tokens": partial(minilm, 16, 32),
+    },
+    # These were timed only after the step was tuned.
+    "held out": {
+        "Cosine head, 32 x 384 x 1,000": partial(cosine_head, 32, 384, 1000),
+        "Head on ResNet-26, 6 x 112²": partial(frozen, resnet, 6, 112, bottleneck=True),
+        "Head on gated 5x5 depthwise, 12 x 80²": partial(frozen, gated_depthwise, 12, 80),
+        "Head on dilated 1-D, 16 x 200": partial(frozen, audio, 16, 200),
+        "Head on 3-layer MiniLM, 4 x 128 tokens": partial(minilm, 4, 128, depth=3),
+    },
+    "adapters": {"MiniLM with LoRA, 16 x 32 tokens": partial(minilm, 16, 32, has_lora=True)},
+    "whole": {
+        "Whole ResNet-18, 16 x 64²": partial(resnet, 16, 64),
+        "Whole MobileNetV2, 8 x 96²": partial(mobilenet, 8, 96),
+        "Whole plain convolutions, 32 x 32²": partial(plain_convolutions, 32, 32),
+        "Whole transformer, 4 x 128 wide, 16 x 64 tokens": partial(
+            transformer, 16, 5000, 64, 128, 4, dropout=0.0, activation="gelu"
+        ),
+        "Whole transformer with dropout, 3 x 256 wide, 8 x 128 tokens": partial(
+            transformer, 8, 8000, 128, 256, 3, norm_first=True
+        ),
+    },
 }

@@ -10,10 +10,12 @@ find_path(ONNXRUNTIME_INCLUDE_DIR onnxruntime_c_api.h
 
 add_library(l2norm_trainer STATIC atomic_file.c checksum.c finite.c graph.c npy.c npz_read.c
                                   npz_write.c runtime.c state.c tensors.c trainer.c)
+set(headers npz.h runtime.h tensors.h trainer.h)
+list(TRANSFORM headers PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
 set_target_properties(l2norm_trainer PROPERTIES
   POSITION_INDEPENDENT_CODE ON
   C_EXTENSIONS ON  # for POSIX
-  PUBLIC_HEADER "npz.h;runtime.h;tensors.h;trainer.h")
+  PUBLIC_HEADER "${headers}")
 target_compile_features(l2norm_trainer PRIVATE c_std_11)
 target_compile_definitions(l2norm_trainer PRIVATE _FILE_OFFSET_BITS=64)
 target_include_directories(l2norm_trainer PUBLIC

@@ -73,8 +73,9 @@ static OrtStatus* parse(const char* text, Layout* layout) {
 
 OrtStatus* npy_read_header(FILE* file, NpyHeader* header, Layout* layout) {
   char* bytes = header->bytes;
-  if (!fread(bytes, sizeof MAGIC, 1, file) || memcmp(bytes, MAGIC, VERSION_AT)) return damaged();
-  const int version = bytes[VERSION_AT];
+  if (!fread(bytes, sizeof MAGIC, 1, file) || memcmp(bytes, MAGIC, VERSION_AT) != 0)
+    return damaged();
+  const int version = (unsigned char)bytes[VERSION_AT];
   if (version < 1 || version > 3) return failure("an array has the unknown version %d", version);
   const size_t length_size = version == 1 ? 2 : 4, text_start = sizeof MAGIC + length_size;
   uint32_t length = 0;

@@ -13,7 +13,7 @@ extern "C" {
 /* NULL if the ONNX Runtime that is loaded is older than 1.19. */
 const OrtApi* ort(void);
 
-OrtStatus* failure(const char* format, ...) __attribute__((format(printf, 1, 2)));
+OrtStatus* failure(const char* format, ...) __attribute__((format(printf, 1, 2), returns_nonnull));
 
 /* The same error, with "subject: " before its message. Success stays success. */
 OrtStatus* about(const char* subject, OrtStatus* status);

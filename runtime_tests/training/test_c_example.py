@@ -10,6 +10,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,7 +20,7 @@ import l2norm
 from l2norm.training import Trainer, state_files, step_format
 from runtime_tests import arm64, builds
 from runtime_tests.training import stored
-from runtime_tests.training.c_program import Program, build_example, saved
+from runtime_tests.training.c_program import SOURCE, Program, build_example, saved
 
 STEPS = 6
 
@@ -130,6 +131,37 @@ def test_it_does_so_on_arm64(headers, folder, batches, tmp_path):
     assert_trains_as_trainer(with_kernels, files, folder, batches, tmp_path, 1e-5)
     losses = program.train(folder, tmp_path / "fallback.npz", *batches)
     np.testing.assert_allclose(losses, take_steps(Trainer(folder), range(STEPS)), 1e-5)
+
+
+APP = """cmake_minimum_required(VERSION 3.25)
+project(app C)
+{add}
+add_executable(app main.c)
+target_link_libraries(app PRIVATE {libraries})
+"""
+
+
+@pytest.mark.parametrize("is_installed", [True, False], ids=["installed", "subdirectory"])
+def test_an_app_adds_it_as_the_manual_says(is_installed, headers, tmp_path):
+    [runtime] = Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*")
+    runtime = shutil.copy(runtime, tmp_path / "libonnxruntime.so.1")
+    found = {"ONNXRUNTIME_INCLUDE_DIR": headers, "ONNXRUNTIME_LIBRARY": runtime}
+    if is_installed:
+        only_it = {"L2NORM_CPU": "OFF", "L2NORM_TRAINER": "ON", "CMAKE_BUILD_TYPE": "None"}
+        ours = builds.cmake_build(builds.ROOT, tmp_path / "ours", **only_it, **found)
+        builds.run("cmake", "--install", ours, "--prefix", tmp_path / "prefix")
+        add = f'find_package(l2norm REQUIRED)\ninclude_directories("{headers}")'
+        text = APP.format(add=add, libraries=f'l2norm::l2norm_trainer "{runtime}"')
+    else:
+        text = APP.format(add=f'add_subdirectory("{SOURCE}" example)', libraries="trainer")
+    (tmp_path / "CMakeLists.txt").write_text(text)
+    shutil.copy(SOURCE / "main.c", tmp_path)
+    built = builds.cmake_build(
+        tmp_path, tmp_path / "build", CMAKE_PREFIX_PATH=tmp_path / "prefix", **found
+    )
+    batch = saved(tmp_path / "batch.npz", {"input_0": stored.X, "target_0": stored.TARGET})
+    losses = Program(built / "app").train(stored.V1 / "step", tmp_path / "state.npz", batch)
+    assert losses == pytest.approx(stored.twin_losses(1))
 
 
 def _array_offsets(path):

@@ -296,3 +296,17 @@ def test_a_refusal_names_its_cause_and_writes_nothing(options, message, tmp_path
 def test_the_training_api_says_that_it_needs_another_environment():
     with pytest.raises(L2NormError, match="'train' extra"):
         import l2norm.training.artifacts  # noqa: F401
+
+
+def test_buffers_that_trade_places_are_not_written_over_each_other(tmp_path):
+    class Swapping(nn.Linear):
+        def forward(self, x):
+            self.a, self.b = self.b, self.a
+            return super().forward(x) * self.a
+
+    model = Swapping(2, 2)
+    model.register_buffer("a", torch.ones(2)), model.register_buffer("b", torch.zeros(2))
+    export_summed(model, torch.ones(3, 2), tmp_path)
+    trainer = Trainer(tmp_path)
+    trainer.step(np.ones((3, 2)))
+    assert (trainer.state["a"].tolist(), trainer.state["b"].tolist()) == ([0, 0], [1, 1])

@@ -1,5 +1,6 @@
-"""`Trainer`, on the stored folder of version 1."""
+"""`Trainer`, on stored folders."""
 
+import copy
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 
 from l2norm import L2NormError, spec
 from l2norm.training import Trainer, step_format
-from runtime_tests.training.stored import TARGET, V1, X, twin_losses
+from runtime_tests.training.stored import TARGET, V1, V2, X, twin_losses
 
 pytestmark = pytest.mark.every_onnxruntime
 
@@ -114,3 +115,23 @@ def test_a_failed_save_keeps_the_earlier_checkpoint(tmp_path, monkeypatch):
         trainer.save(path)
     assert list(tmp_path.iterdir()) == [path]
     assert Trainer(FOLDER, path).steps == 0
+
+
+@pytest.mark.parametrize("folder", [FOLDER, V2 / "frozen"])
+def test_a_step_leaves_the_callers_arrays_alone_and_sees_their_changes(folder):
+    trainer = Trainer(folder)
+    trainer.step(X, TARGET)
+    kept = dict(trainer.state)
+    before = copy.deepcopy(kept)
+    losses = [trainer.step(X, TARGET) for _ in range(4)]
+    trainer.state.update(kept)
+    assert [trainer.step(X, TARGET) for _ in range(4)] == losses
+    np.testing.assert_equal(kept, before)
+
+    trainer.state["scale"] = np.ones(4)[::2]
+    trainer.state["scale"][...] = trainer.learning_rates = 0
+    expected = TARGET.square().mean().item()
+    assert [trainer.step(X, TARGET) for _ in range(2)] == pytest.approx([expected] * 2)
+    for name, message in ("scale", r"'scale' must be float32\[2\]"), ("bias", "has no 'bias'"):
+        with pytest.raises(L2NormError, match=message):
+            trainer.state[name] = np.zeros(3)
