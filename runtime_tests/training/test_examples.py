@@ -24,6 +24,14 @@ def test_personalisation_learns_without_pytorch(tmp_path):
         "import runpy, sys; sys.modules['torch'] = None;"
         "runpy.run_module('examples.personalise', run_name='__main__')"
     )
-    before, after = map(int, re.findall(r"(\d) of 6", run("-c", code, "train", tmp_path)))
+    unbroken = run("-c", code, "train", tmp_path)
+    before, after = map(int, re.findall(r"(\d) of 6", unbroken))
     assert before < after >= 5
-    assert (tmp_path / "head.onnx").is_file()
+    assert "stopping early" in unbroken
+
+    head = (tmp_path / "head.onnx").read_bytes()
+    for name in "latest.npz", "best.npz", "head.onnx":
+        (tmp_path / name).unlink()
+    resumed = run("-c", code, "train", tmp_path, "--until", 3) + run("-c", code, "train", tmp_path)
+    assert re.findall("epoch .*", resumed) == re.findall("epoch .*", unbroken)
+    assert (tmp_path / "head.onnx").read_bytes() == head
