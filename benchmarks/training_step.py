@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,7 +39,7 @@ def export(name: str, root: Path, with_clipping: bool) -> Path:
     for step, norm in steps.items():
         if not (folder / step / "initial_state.npz").exists():
             (model, x, labels, loss), optimizer = build(name)
-            options = {"loss": loss, "optimizer": optimizer, "targets": labels}
+            options: dict[str, Any] = {"loss": loss, "optimizer": optimizer, "targets": labels}
             export_step(model, x, folder / step, max_grad_norm=norm, **options)
     if not (folder / "batch.npz").exists():
         (model, x, labels, _), _ = build(name)
@@ -84,9 +85,9 @@ def open_inference(path: Path, threads: int, with_library: bool) -> Callable[[],
 def steps(name: str, folder: Path, threads: int) -> Peers:
     """A step on a frozen backbone cannot be much faster than the stock export's inference."""
     ours, theirs = open_ours(folder, threads), open_pytorchs(name, threads)
-    losses = ([step() for _ in range(2)] for step in (ours, theirs))
+    first, second = ([step() for _ in range(2)] for step in (ours, theirs))
     # The two draw different dropout masks.
-    np.testing.assert_allclose(*losses, rtol=0.1 if "dropout" in name else 1e-3)
+    np.testing.assert_allclose(first, second, rtol=0.1 if "dropout" in name else 1e-3)
     limit = open_inference(folder / "stock.onnx", threads, with_library=False)
     return {"ours": ours, "PyTorch": theirs, "stock inference": limit}
 
