@@ -4,7 +4,7 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING, Any
 
@@ -19,10 +19,12 @@ COULD_NOT_RUN = 2
 _COLOURS = {
     "ok": "green",
     "agrees": "green",
+    "faster": "green",
     "missing": "yellow",
     "could not run": "yellow",
     "broken": "red",
     "differs": "red",
+    "slower": "red",
 }
 _PIPE_WIDTH = 10_000  # Keeps each row on one line, for grep.
 
@@ -51,6 +53,13 @@ def _text(value: object) -> "Text":
 
 def print_line(value: object = "") -> None:
     typer.echo(_encodable(value))
+
+
+def print_not_run(obstacles: Mapping[str, str]) -> None:
+    """One line for each cause, with all that it kept from running."""
+    for cause in dict.fromkeys(obstacles.values()):
+        names = (name for name, obstacle in obstacles.items() if obstacle == cause)
+        print_line(f"not run: {'; '.join(names)}: {cause}")
 
 
 def print_json(data: Any) -> None:

@@ -1,12 +1,16 @@
 """`l2norm verify`."""
 
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from l2norm.cli import options
-from l2norm.cli.output import print_json, print_line, print_table, progress
+from l2norm.cli.output import print_json, print_line, print_not_run, print_table, progress
+
+if TYPE_CHECKING:
+    from l2norm.verify import Check
 
 
 def verify(
@@ -47,17 +51,25 @@ def verify(
         print_table(
             f"{model} against {result.reference}",
             ("checked", "case", "error", "limit", "result", "detail"),
-            (
-                (c.backend, c.case, _number(c.error), _number(c.limit), c.verdict, c.detail)
-                for c in result.checks
-            ),
+            _rows(result.checks),
         )
-        for backend, obstacle in result.not_available.items():
-            print_line(f"not run: {backend}: {obstacle}")
+        print_not_run(result.not_available)
         for note in result.notes:
             print_line(f"note: {note}")
         print_line(f"result: {result.verdict}")
     raise typer.Exit(EXIT_CODES[result.verdict])
+
+
+def _rows(checks: Sequence["Check"]) -> Iterator[tuple[str, ...]]:
+    """One for all the checks of a kind that say the same, with the worst of their errors."""
+    groups: dict[tuple[str, ...], list[Check]] = {}
+    for check in checks:
+        kind = check.case.partition(" ")[0]
+        groups.setdefault((check.backend, kind, check.verdict, check.detail), []).append(check)
+    for (backend, _, verdict, detail), group in groups.items():
+        worst = max(group, key=lambda check: (check.error or 0) - check.limit)
+        case = group[0].case + (f", and {len(group) - 1} more" if group[1:] else "")
+        yield backend, case, _number(worst.error), _number(worst.limit), verdict, detail
 
 
 def _number(value: float | None) -> str:

@@ -1,9 +1,11 @@
 """What was fused, and what was left and why."""
 
 import ast
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, TypeVar
 
 import onnx_ir as ir
 
@@ -12,6 +14,8 @@ from l2norm.graph.match.reasons import with_advice
 from l2norm.graph.nodes import node_name, read_attributes
 
 _TYPE_NAMES = {number: name for name, number in spec.TYPES.items()}
+_MOST_NAMES = 3
+_FIRST_NAME = re.compile(r"(?<![^ ])('[^']*')")
 
 
 def module_path(node: ir.Node) -> str:
@@ -96,6 +100,42 @@ def _place(name: str, module: str) -> str:
     return f"{name!r} in {module!r}" if module else repr(name)
 
 
+Entry = TypeVar("Entry", Site, Refusal, DroppedEpsilon)
+
+
+def alike(entries: Iterable[Entry]) -> list[list[Entry]]:
+    """In groups that differ only in their place, so that people read each finding once."""
+    groups: dict[Entry, list[Entry]] = {}
+    for entry in entries:
+        groups.setdefault(replace(entry, name="", module=""), []).append(entry)
+    return list(groups.values())
+
+
+def in_short(names: Iterable[str]) -> str:
+    """A few names in full, and many as the first and a count."""
+    first, *others = dict.fromkeys(filter(None, names)) or [""]
+    is_few = len(others) < _MOST_NAMES
+    return ", ".join([first, *others]) if is_few else f"{first} and {len(others)} more"
+
+
+def short_notes(notes: Iterable[str]) -> list[str]:
+    """One for all the notes that differ only in the first name that they quote."""
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for note in notes:
+        before, name, after = (*_FIRST_NAME.split(note, maxsplit=1), "", "")[:3]
+        groups.setdefault((before, after), []).append(name)
+    return [
+        f"{before}{first}{after}" + (f" (also {in_short(others)})" if any(others) else "")
+        for (before, after), (first, *others) in groups.items()
+    ]
+
+
+def _lines(entries: Iterable[Entry]) -> Iterator[str]:
+    for first, *others in alike(entries):
+        also = in_short(repr(other.name) for other in others)
+        yield f"  {first} (also {also})" if others else f"  {first}"
+
+
 @dataclass
 class Report:
     """`sites` are the nodes that this call rewrote; `existing` were ours already and stay."""
@@ -116,12 +156,12 @@ class Report:
         return asdict(self)
 
     def __str__(self) -> str:
-        lines = [f"{len(self.sites)} site(s)", *(f"  {site}" for site in self.sites)]
-        for title, entries in (
-            ("already fused", self.existing),
-            ("left alone", self.refusals),
-            ("epsilon(s) dropped", self.dropped_epsilons),
+        lines = [f"{len(self.sites)} site(s)", *_lines(self.sites)]
+        for title, count, entries in (
+            ("already fused", len(self.existing), _lines(self.existing)),
+            ("left alone", len(self.refusals), _lines(self.refusals)),
+            ("epsilon(s) dropped", len(self.dropped_epsilons), _lines(self.dropped_epsilons)),
         ):
-            if entries:
-                lines += [f"{len(entries)} {title}", *(f"  {entry}" for entry in entries)]
-        return "\n".join(lines + self.notes)
+            if count:
+                lines += [f"{count} {title}", *entries]
+        return "\n".join(lines + short_notes(self.notes))
