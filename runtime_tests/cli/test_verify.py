@@ -191,4 +191,4 @@ def test_generated_inputs_fit_the_model():
     feeds = model_inputs(model, sizes=["length=100"])
     assert feeds["ids"].shape == feeds["mask"].shape == (2, 100)
     assert set(feeds["ids"].flat) == {0, 1, 2, 3, 4}
-    assert feeds["mask"].all()
+    assert feeds["mask"].sum(axis=1).tolist() == [75, 50]
