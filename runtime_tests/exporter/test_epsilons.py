@@ -8,6 +8,7 @@ from torch.nn.functional import normalize
 
 import l2norm
 from l2norm import reference, spec
+from l2norm.graph import load_model
 from l2norm.verify.backends import at_hand
 from l2norm.verify.runnable import Runnable
 from runtime_tests.exporter.modules import Function, norm, randn, results, squares
@@ -48,9 +49,10 @@ def test_the_kernel_is_within_4_ulp(x, path):
 def test_bfloat16_runs_on_the_cpu_provider(path, dynamo):
     x = torch.tensor([[3, 4], [0, 0]], dtype=torch.bfloat16)
     l2norm.export(Function(normalize), (x,), path, dynamo=dynamo)
-    runnable = Runnable.read(path, path.parent)
+    runnable = Runnable.of(load_model(path), path, path.parent)
+    feeds = {"x": x.float().numpy()}
     for backend in at_hand()[0].values():
-        ((y,),) = runnable.run(backend, [{"x": x.float().numpy()}])[0].values()
+        ((y,),) = runnable.open(backend, feeds)(feeds).values()
         np.testing.assert_allclose(y, [[0.6, 0.8], [0, 0]], rtol=2**-8)
 
 

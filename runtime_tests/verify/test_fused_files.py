@@ -104,7 +104,11 @@ def test_a_node_is_checked_wherever_it_lies(place, dtype, monkeypatch):
 
 
 def test_verify_imports_nothing_of_the_matcher():
-    allowed = {"l2norm.graph": {"load_model", "save_model"}, "l2norm.graph.tensors": {"read_array"}}
+    allowed = {
+        "l2norm.graph": {"load_model", "save_model"},
+        "l2norm.graph.report": {"in_short"},
+        "l2norm.graph.tensors": {"read_array"},
+    }
     for file in Path(l2norm.verify.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             module = getattr(node, "module", "")

@@ -11,13 +11,15 @@ import numpy as np
 import onnx_ir as ir
 
 from l2norm import trt
-from l2norm.bench.timing import Timing, time_interleaved
+from l2norm.bench.timing import Timing, time_against_first
+from l2norm.bench.verdict import RelativeTime
 from l2norm.errors import L2NormError, needs_extra
 from l2norm.graph import Report, fuse_model, load_model, our_nodes, unfuse_model
 from l2norm.graph.functions import our_functions
-from l2norm.inputs import cannot_run, model_inputs, required_inputs
+from l2norm.inputs import cannot_run, in_order_of, model_inputs, required_inputs
+from l2norm.verify.backends import RUN_ERRORS
 from l2norm.verify.measure import relative_error
-from l2norm.verify.runnable import Runnable, in_order_of, numeric_arrays
+from l2norm.verify.runnable import Runnable, numeric_arrays
 
 with needs_extra("cpu"):
     from l2norm.bench import memory, share
@@ -29,6 +31,7 @@ UNFUSED = "unfused by l2norm (not the original)"
 class Route(NamedTuple):
     name: str
     timing: Timing
+    relative: RelativeTime  # to the first route
     # The largest relative difference of an output from the first route's.
     difference: float
     # These two are NaN where they are not measured.
@@ -76,10 +79,11 @@ def compare_model(
 ) -> tuple[Report, list[Route], dict[str, str]]:
     """The report, each route that ran, and why each of the others failed. The first is unfused."""
     model, original = load_model(path), against or path
+    source = load_model(against) if against else model
     if against:
-        _check_original(load_model(against), model, against)
+        _check_original(source, model, against)
     first = "original" if against else UNFUSED if our_nodes(model) else "as given"
-    feeds = model_inputs(model, inputs, sizes)
+    feeds = model_inputs(model, inputs, sizes, original=source)
     report = fuse_model(model)
 
     def measure(scratch: Path) -> tuple[list[Route], dict[str, str]]:
@@ -87,7 +91,7 @@ def compare_model(
         outputs, shares, sessions, failures = {}, {}, {}, {}
         plain = _write(functools.partial(_plain, original), scratch)
         fused = _write(functools.partial(_fused, path), scratch)
-        for name, source, file, with_library in (
+        for name, origin, file, with_library in (
             (first, original, plain, False),
             ("fused, without the library", path, fused, False),
             ("fused, with the kernel", path, fused, True),
@@ -98,8 +102,8 @@ def compare_model(
                 session = cpu_session(file.path, threads, with_library)
                 runs[name] = functools.partial(session.run, None, fitted)
                 results = dict(zip(file.output_names, session.run(None, fitted), strict=True))
-            except Exception as error:  # ONNX Runtime's errors share no other base class.
-                raise cannot_run(source, error, inputs) from error
+            except RUN_ERRORS as error:
+                raise cannot_run(origin, error, inputs) from error
             outputs[name] = numeric_arrays(in_order_of(plain.output_names, results))
             arrays = (x.astype(str) if x.dtype == object else x for x in fitted.values())
             np.savez(saved := file.path.with_suffix(".npz"), *arrays)
@@ -119,11 +123,11 @@ def compare_model(
                 continue
             in_order = {output: results[output] for output in file.output_names}
             outputs[name] = numeric_arrays(in_order_of(plain.output_names, in_order))
-        timings = time_interleaved(runs, seconds)
+        timings = time_against_first(runs, seconds)
         return [
             Route(
                 name,
-                timings[name],
+                *timings[name],
                 max(map(relative_error, arrays, outputs[first]), default=0),
                 shares.get(name, math.nan),
                 peaks.get(name, math.nan),

@@ -6,13 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from l2norm import ort, trt
-from l2norm.errors import needs_extra
+from l2norm.errors import L2NormError, needs_extra
 from l2norm.graph import load_model
 from l2norm.inputs import Feeds
 from l2norm.native import cuda
 
 with needs_extra("cpu"):
     import onnxruntime
+    from onnxruntime.capi import onnxruntime_pybind11_state as bindings
+
+# What a back end raises when it cannot load or run a model. ONNX Runtime has a class for each of
+# its status codes, with no base of their own, and its bindings raise RuntimeError.
+RUN_ERRORS: tuple[type[Exception], ...] = (
+    L2NormError,
+    RuntimeError,
+    *(c for c in vars(bindings).values() if isinstance(c, type) and issubclass(c, Exception)),
+)
 
 # Loads a file, for inputs like these, and returns a function from inputs to its outputs in order.
 Run = Callable[[Feeds], Any]
@@ -26,6 +35,10 @@ _FATAL_ONLY = 4  # Errors come back as exceptions, and need not be logged as wel
 def _onnx_runtime(open_session: Callable[..., Any], provider: str, path: Path, _: Feeds) -> Run:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
+    # Sessions that are open side by side then hold no memory between runs. This order is that of
+    # the file, so a tensor is freed as soon as the nodes that we put behind it have read it.
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     # TF32 would put the matrix products of a GPU beyond float32's tolerance.
     providers = [(_CUDA, {"use_tf32": 0}), _CPU] if provider == _CUDA else [_CPU]
     return partial(open_session(str(path), options, providers=providers).run, None)
@@ -36,9 +49,18 @@ cpu_kernel: Backend = partial(_onnx_runtime, ort.session, _CPU)
 
 
 def _tensorrt(plugin: bool, path: Path, example: Feeds) -> Run:
-    runner = trt.runner_for(path, example, plugin=plugin)
+    def shapes(feeds: Feeds) -> tuple[tuple[int, ...], ...]:
+        return tuple(array.shape for array in feeds.values())
+
+    runners = {shapes(example): trt.runner_for(path, example, plugin=plugin)}
     names = [str(output.name) for output in load_model(path).graph.outputs]
-    return lambda feeds: list(map(runner.run(feeds).get, names))
+
+    def run(feeds: Feeds) -> list[Any]:
+        if shapes(feeds) not in runners:
+            runners[shapes(feeds)] = trt.runner_for(path, feeds, plugin=plugin)
+        return list(map(runners[shapes(feeds)].run(feeds).get, names))
+
+    return run
 
 
 def at_hand() -> tuple[dict[str, Backend], dict[str, str]]:

@@ -1,35 +1,28 @@
 """Finding the part of the original that each of our nodes may have replaced.
 
 This knows no formula. It looks for any tensor that is multiplied or divided by something reduced
-from itself, and for any sum of products that such a factor has a part in. It pairs by the values
-that flow in, since names differ between exports.
+from itself, and for any sum of products that such a factor has a part in.
 """
 
-from collections.abc import Callable, Collection, Iterator
+import math
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice, product
+from itertools import islice
 
-import numpy as np
 import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.graph.nodes import CASTS, MOVES, all_nodes, origins, reads_only_shape
-from l2norm.verify.excerpts import Sampler, ancestry, is_constant, reads
-from l2norm.verify.measure import relative_error
+from l2norm.verify.excerpts import ancestry, depth, is_constant, reads
 
-FORWARD = (spec.FORWARD, spec.SCALED_FORWARD, spec.COSINE)
+FORWARD = (spec.FORWARD, spec.SCALED_FORWARD, *spec.COSINES)
 _WHOLE = {spec.FORWARD, spec.SCALED_FORWARD, "LpNormalization", "Normalizer"}
-_DOTS = {spec.COSINE, "Einsum", "MatMul", "ReduceSum"}
-_COPIES = {*MOVES, "Abs", "Neg"}
+_DOTS = {*spec.COSINES, "Einsum", "Gemm", "MatMul", "ReduceSum"}
+_COPIES = {*MOVES, "Abs", "Neg", "Slice"}
 _AFTER_QUOTIENT = {*CASTS, "Div", "Expand", "Identity", "Mul", "Tile"}
 # How far to look: along a line of copies or scales, among factors, and behind a divisor.
 _LINE, _FACTORS, _DIVISOR = 8, 32, 96
-_ATTEMPTS = 64
-_SAME_TENSOR = 1e-3
-_SAME_SCALE = 1e-5  # Both parts then get one of the two, so this much of a fault would be hidden.
-
-_Twins = list[tuple[ir.Value, ir.Value]]
 
 
 @dataclass(frozen=True)
@@ -42,7 +35,9 @@ class Part:
     @cached_property
     def nodes(self) -> list[ir.Node]:
         inside, nodes = set(self.roots), []
-        for node in ancestry([self.end], inside)[0]:
+        # Nothing that is less deep than the roots comes from them, so the walk can stop there.
+        least = min(map(depth, self.roots), default=math.inf)
+        for node in ancestry([self.end], lambda v: v in self.roots or depth(v) < least)[0]:
             if not inside.isdisjoint(reads(node)):
                 nodes.append(node)
                 inside.update(node.outputs)
@@ -50,9 +45,10 @@ class Part:
 
     @cached_property
     def others(self) -> list[ir.Value]:
-        """Whatever else they read: epsilons, axes, shapes and scales."""
+        """Whatever else they read that is not constant, such as shapes and scales."""
+        inside = {*self.roots, *(value for node in self.nodes for value in node.outputs)}
         values = dict.fromkeys(value for node in self.nodes for value in reads(node))
-        return [v for v in values if v not in self.roots and v.producer() not in self.nodes]
+        return [value for value in values if value not in inside and not is_constant(value)]
 
     @property
     def inputs(self) -> list[ir.Value]:
@@ -64,7 +60,7 @@ class Candidate:
 
     def __init__(self, node: ir.Node, *sides: list[ir.Value]) -> None:
         self.node, self.operands, self.is_dot = node, sides, len(sides) == 2
-        following = {*_AFTER_QUOTIENT, *(MOVES if self.is_dot else ())}
+        following = {*_AFTER_QUOTIENT, *({*MOVES, "Clip"} if self.is_dot else {"Transpose"})}
         self.ends = list(islice(_passed_to(node.outputs[0], following), _LINE))
 
     @cached_property
@@ -75,16 +71,9 @@ class Candidate:
 
     @property
     def inputs(self) -> list[ir.Value]:
-        widest = Part(tuple(root for side in self.sides for root in side[-1:]), self.ends[-1])
+        variable = ([root for root in side if not is_constant(root)] for side in self.sides)
+        widest = Part(tuple(side[-1] for side in variable if side), self.ends[-1])
         return [*(root for side in self.sides for root in side), *widest.others]
-
-
-@dataclass(frozen=True)
-class Pair:
-    ours: Part
-    theirs: Part
-    # Our part's roots, and its other inputs that are not constant -> the same tensor in theirs.
-    shared: dict[ir.Value, ir.Value | None]
 
 
 def candidates(model: ir.Model, original: ir.Model | None) -> tuple[list[Candidate], ...]:
@@ -107,11 +96,11 @@ def candidates(model: ir.Model, original: ir.Model | None) -> tuple[list[Candida
         ]
     our_dots, their_dots = _dots(model), _dots(original)
     for unchanged in our_dots.keys() & their_dots.keys():
-        if our_dots.pop(unchanged).node.op_type != spec.COSINE:
+        if our_dots.pop(unchanged).node.op_type not in spec.COSINES:
             del their_dots[unchanged]
-    # A dot product is rewritten to our node, or from a ReduceSum.
+    # Stored files and trainable exports compare all pairs with a MatMul, in place of a ReduceSum.
     if any(dot.node.op_type == "ReduceSum" for dot in their_dots.values()):
-        standard = (dot.node for dot in our_dots.values() if dot.node.op_type != spec.COSINE)
+        standard = (dot.node for dot in our_dots.values() if dot.node.op_type == "MatMul")
         ours += [Candidate(node, *map(_before_normalising, _operands(node))) for node in standard]
     if any(candidate.is_dot for candidate in ours):
         theirs += their_dots.values()
@@ -142,7 +131,7 @@ def _dots(model: ir.Model) -> dict[tuple[str | None, ...], Candidate]:
             factors = {*dot.operands[0], *dot.operands[1]}
             steps = [step for value in (*factors, *dot.ends[1:]) if (step := value.producer())]
             beside = {v for s in steps if s.op_type in ("Div", "Mul") for v in s.inputs if v}
-            if any(step.op_type in {*_WHOLE, spec.COSINE} for step in (node, *steps)) or any(
+            if any(step.op_type in {*_WHOLE, *spec.COSINES} for step in (node, *steps)) or any(
                 factors & _reduced_into(value) for value in beside.difference(dot.ends)
             ):
                 found[(node.op_type, *(value.name for value in (*operands, *node.outputs)))] = dot
@@ -151,7 +140,7 @@ def _dots(model: ir.Model) -> dict[tuple[str | None, ...], Candidate]:
 
 def _operands(dot: ir.Node) -> list[ir.Value]:
     if dot.op_type != "ReduceSum":
-        return list(filter(None, dot.inputs))
+        return list(filter(None, dot.inputs[: 2 if dot.op_type == "Gemm" else None]))
     steps = (value.producer() for value in _factors(dot.inputs[0]))
     return next((_operands(step) for step in steps if step and step.op_type == "Mul"), [])
 
@@ -183,90 +172,20 @@ def _factors(value: ir.Value | None) -> list[ir.Value]:
     return list(dict.fromkeys(found))
 
 
+def _is_layer(node: ir.Node) -> bool:
+    """A Gemm without a weight may be the outer product of two sets of norms."""
+    has_weight = any(map(is_constant, filter(None, node.inputs[:2])))
+    return node.op_type == "Conv" or (node.op_type == "Gemm" and has_weight)
+
+
 def _reduced_into(divisor: ir.Value) -> set[ir.Value]:
     """The values near by from which a reduction leads to the divisor."""
     found = [(divisor, False)]
     for value, is_reduced in islice(found, _DIVISOR):
         node = value.producer()
-        if node is None or reads_only_shape(node) or node.op_type in ("Conv", "Gemm"):
+        if node is None or reads_only_shape(node) or _is_layer(node):
             continue
         reduces = is_reduced or node.op_type.startswith(("Reduce", "Einsum", "MatMul"))
         operands = node.inputs[:1] if node.op_type in _COPIES else node.inputs
         found += [step for v in operands if v and (step := (v, reduces)) not in found]
     return {value for value, is_reduced in found if is_reduced}
-
-
-def _unlikeness(twins: tuple[ir.Value, ir.Value]) -> tuple[bool, bool]:
-    """Equal tensors may lie on both sides of a step that changed nothing on these inputs."""
-    a, b = (getattr(value.producer(), "op_type", None) for value in twins)
-    return twins[0].name != twins[1].name, a != b
-
-
-def pairings(
-    node: Candidate, ours: Sampler, others: list[Candidate], theirs: Sampler
-) -> Iterator[tuple[Candidate, Pair]]:
-    """The ways in which the node may stand for one of the others. If names tell, only by those."""
-
-    def is_same(value: ir.Value, other: ir.Value, limit: float = _SAME_TENSOR) -> bool:
-        a, b = ours.arrays.get(value), theirs.arrays.get(other)
-        if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.shape == b.shape):
-            return False
-        return all(relative_error(a.flat[:count], b.flat[:count]) <= limit for count in (16, None))
-
-    def is_namesake(value: ir.Value, other: ir.Value) -> bool:
-        shapes = np.shape(ours.arrays[value]), np.shape(theirs.arrays.get(other, []))
-        return value.name == other.name and shapes[0] == shapes[1]
-
-    def pair(roots: dict[ir.Value, ir.Value], end: ir.Value, their_end: ir.Value) -> Pair:
-        part, other = Part(tuple(roots), end), Part(tuple(roots.values()), their_end)
-        ours.take(part.others)
-        theirs.take(other.others)
-        variable = [value for value in other.others if not is_constant(value)]
-        shared = {
-            value: next((twin for twin in variable if is_same(value, twin, _SAME_SCALE)), None)
-            for value in part.others
-            if not is_constant(value)
-        }
-        return Pair(part, other, {**roots, **shared})
-
-    place = ours.place(node.ends[0])
-    floats = [
-        [value for value in side if np.asarray(ours.arrays.get(value)).dtype.kind == "f"]
-        for side in node.sides
-    ]
-
-    def search(
-        matches: Callable[[ir.Value, ir.Value], bool], ends: Callable[[Candidate], _Twins]
-    ) -> Iterator[tuple[Candidate, Pair]]:
-        for other in others:
-            is_alike = other.is_dot == node.is_dot and (last := ends(other))
-            if not is_alike or theirs.place(other.ends[0]) != place:
-                continue
-            pool = list(dict.fromkeys(root for side in other.sides for root in side))
-            sides = [[t for t in product(side, pool) if matches(*t)] for side in floats]
-            likeliest = [sorted(side, key=_unlikeness)[: 1 + 2 * node.is_dot] for side in sides]
-            for twins in product(*likeliest):
-                roots = dict(twins)  # Both sides may have one root, but then in both models.
-                if len(set(twins)) == len(roots) == len(set(roots.values())):
-                    yield from ((other, pair(roots, *both)) for both in last)
-
-    def named(other: Candidate) -> _Twins:
-        """The ends of one name, after the nearer ones that lie equally far before them."""
-        for (i, end), (j, twin) in product(enumerate(node.ends), enumerate(other.ends)):
-            if end.name == twin.name:
-                return list(
-                    zip(node.ends[max(i - j, 0) :], other.ends[max(j - i, 0) : j + 1], strict=False)
-                )
-        return []
-
-    # An earlier fault changes the values that flow in. The names of the roots then still tell.
-    for found in (
-        search(is_same, named),
-        search(is_namesake, named),
-        search(is_same, lambda other: list(product(node.ends, other.ends))),
-    ):
-        if first := next(found, None):
-            yield first
-            yield from islice(found, _ATTEMPTS)
-            if not node.is_dot:  # In another export, a dot's name may be that of a sum of squares.
-                return

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import starmap
 from typing import Any
 
 import ml_dtypes
@@ -17,11 +16,16 @@ from onnx_ir.passes.common import (
 from l2norm import spec
 from l2norm.graph.nodes import all_graphs
 from l2norm.graph.tensors import read_array
-from l2norm.verify.counterparts import FORWARD, Pair
-from l2norm.verify.excerpts import Sampler, cut
+from l2norm.verify.backends import RUN_ERRORS
+from l2norm.verify.counterparts import FORWARD
+from l2norm.verify.excerpts import cut, mark_depths
 from l2norm.verify.measure import WORST, relative_error
+from l2norm.verify.pairing import Pair
 from l2norm.verify.results import Check
 from l2norm.verify.runnable import numeric_arrays
+from l2norm.verify.sampling import Sampler
+from l2norm.verify.weights import Weights
+from l2norm.verify.widening import rounding_error, types_in
 
 REST = "the rest of the graph"
 _FOLDING_ERROR = 1e-5
@@ -29,12 +33,12 @@ _LONGEST_SHAPE = 64
 
 
 def graft(model: ir.Model, original: ir.Model, pairs: Sequence[Pair]) -> None:
-    """Put our parts into the original. Some of its own stay on as further outputs.
+    """Put our parts into the original. Some of its own stay on, to feed further outputs.
 
     ONNX Runtime optimises a tensor by its readers. With the original's still there, a result
     that only their removal changes is seen as a difference.
     """
-    kept = []
+    kept: list[ir.Value] = []
     for pair in reversed(pairs):
         twins = {value: twin for value, twin in pair.shared.items() if twin}
         old, last = pair.theirs.end, pair.theirs.end.producer()
@@ -54,7 +58,8 @@ def graft(model: ir.Model, original: ir.Model, pairs: Sequence[Pair]) -> None:
         new.type, new.shape = old.type or new.type, old.shape or new.shape
         is_float32 = new.dtype == ir.DataType.FLOAT
         if last.graph is original.graph and last.domain != spec.DOMAIN and is_float32:
-            kept.append(old)
+            last.append(summary := ir.node("ReduceMax", [old]))  # so that `old` can be freed
+            kept += summary.outputs
     for ours, theirs in zip(model.graph.outputs, original.graph.outputs, strict=False):
         # The stock TorchScript export gives a float16 cosine as float32.
         if pairs and (ours.dtype, theirs.dtype) == (ir.DataType.FLOAT16, ir.DataType.FLOAT):
@@ -66,19 +71,37 @@ def graft(model: ir.Model, original: ir.Model, pairs: Sequence[Pair]) -> None:
     RemoveUnusedNodesPass()(original)
     NameFixPass()(original)
     CommonSubexpressionEliminationPass()(original)
+    mark_depths(original)
 
 
 def compare_bodies(ours: Sampler, theirs: Sampler, limit: float) -> Iterator[Check]:
     """The inputs may not reach a body, so each is run on its own."""
     bodies, others = (all_graphs(side.model)[1:] for side in (ours, theirs))
     for body, other in zip(bodies, others, strict=True) if len(bodies) == len(others) else ():
-        with suppress(Exception):  # The inputs may not suit it.
-            results = ours.compute(body.outputs), theirs.compute(other.outputs)
-            error = max(starmap(relative_error, zip(*map(numeric_arrays, results), strict=True)))
-            yield Check(REST, f"body {body.name}", error, limit)
+        with suppress(*RUN_ERRORS):  # The inputs may not suit it.
+            actual = numeric_arrays(ours.compute(body.outputs))
+            expected = numeric_arrays(theirs.compute(other.outputs))
+            if len(actual) == len(expected) > 0:
+                error = max(map(relative_error, actual, expected))
+                yield Check(REST, f"body {body.name}", error, limit)
 
 
-def compare_weights(model: ir.Model, original: ir.Model) -> list[Check] | None:
+def compare_by_contents(model: ir.Model, original: ir.Model) -> tuple[list[Check], list[str]]:
+    """A check for each weight that the other model has too, and the names of our other ones."""
+    limit = max(rounding_error(types_in(model) | types_in(original)), _FOLDING_ERROR)
+    ours, theirs = Weights(model, limit), Weights(original, limit)
+    checks, unpaired, seen = [], [], set()
+    for side, other in ((ours, theirs), (theirs, ours)):
+        for value in (value for value in side.sizes if value not in seen):
+            if found := side.nearest(value, other):
+                seen.add(found[0])
+                checks.append(Check(REST, f"weight {value.name}", found[1], limit))
+            elif side is ours:
+                unpaired.append(str(value.name))
+    return checks, unpaired
+
+
+def compare_in_place(model: ir.Model, original: ir.Model) -> list[Check] | None:
     """One check, or one for each weight that differs. None if the graphs have other operators."""
     count = len(model.graph.outputs)
     ours, theirs = (_Outline(side.graph.outputs[:count]) for side in (model, original))
@@ -94,6 +117,15 @@ def compare_weights(model: ir.Model, original: ir.Model) -> list[Check] | None:
     return differing or [Check(REST, "the same operators and weights", 0, 0)]
 
 
+def _is_no_bound(node: ir.Node, position: int) -> bool:
+    """A Clip with an infinite bound is one without it."""
+    bound = node.inputs[position] if node.op_type == "Clip" and position else None
+    tensor = ir.convenience.get_const_tensor(bound) if bound else None
+    return tensor is not None and bool(
+        np.all(read_array(tensor) == (-np.inf, np.inf)[position - 1])
+    )
+
+
 class _Outline:
     """The operators and their wiring, in an order that no name affects, and the weights."""
 
@@ -106,7 +138,11 @@ class _Outline:
             if node := value.producer():
                 given = sorted(node.attributes.items())
                 attributes = {name: self._attribute(value, a) for name, a in given}
-                inputs = {n: self._refer_to(x) for n, x in enumerate(node.inputs) if x}
+                inputs = {
+                    n: self._refer_to(x)
+                    for n, x in enumerate(node.inputs)
+                    if x and not _is_no_bound(node, n)
+                }
                 self.wiring.append((node.op_identifier(), value.index(), attributes, inputs))
             else:
                 self.wiring.append(value.graph and value.graph.inputs.index(value))

@@ -5,18 +5,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice, product
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.graph.nodes import all_nodes, our_nodes, reads_only_shape
-from l2norm.verify.counterparts import Candidate, Pair, Part, pairings
-from l2norm.verify.excerpts import Sampler, cut, is_constant, start
+from l2norm.verify.backends import RUN_ERRORS
+from l2norm.verify.counterparts import Candidate, Part
+from l2norm.verify.excerpts import cut, start
 from l2norm.verify.measure import WORST
+from l2norm.verify.pairing import Pair, Pairing
 from l2norm.verify.probes import LARGEST_OF_TWO, Function, Probe, Rows, Sizes, describe
 from l2norm.verify.results import Check
-from l2norm.verify.widening import BFLOAT16, FLOAT, FLOAT16, types_in
+from l2norm.verify.sampling import Sampler
+from l2norm.verify.widening import FLOAT, FLOAT16, narrowest, rounding_error, types_in
 
 _DELETED_BY_PYTORCH = 1.0001e-8
 _TAKEN_FOR_ONE = 1.1e-5  # PyTorch also deletes a factor that is this near to 1.
@@ -42,7 +44,7 @@ def compare_nodes(
     others: list[Candidate],
     theirs: Sampler,
 ) -> Replacements:
-    theirs.take(value for other in others for value in other.inputs)
+    pairing = Pairing(ours, others, theirs)
     found, proven = Replacements(), set[ir.Node]()
     # The normalisations ahead of a matrix product may have no counterparts of their own.
     for candidate in sorted(nodes, key=lambda candidate: not candidate.is_dot):
@@ -50,14 +52,14 @@ def compare_nodes(
         readers = [reader for reader in node.outputs[0].consumers() if not reads_only_shape(reader)]
         if proven.issuperset([node, *readers]) and not node.outputs[0].is_graph_output():
             continue
-        for other, pair in pairings(candidate, ours, others, theirs):
+        for other, pair in pairing.options(candidate):
             try:
                 inside = [probes[step] for step in pair.ours.nodes if step in probes]
                 attempts.append(_compare(candidate, inside, pair, ours, theirs))
-            except Exception as error:  # ONNX Runtime's errors share no other base class.
+            except RUN_ERRORS as error:
                 attempts.append(node_check(node, None, 0, str(error)))
             if attempts[-1].verdict == "agrees":
-                others.remove(other)
+                pairing.take(other)
                 found.agreeing.append(pair)
                 proven.update(pair.ours.nodes if candidate.is_dot else ())
                 del attempts[:-1]
@@ -75,30 +77,35 @@ def _compare(
     candidate: Candidate, probes: list[Probe], pair: Pair, ours: Sampler, theirs: Sampler
 ) -> Check:
     """If they agree only once an epsilon is as the stock tools leave it, the detail says so."""
-    shapes = [root.shape for root in ours.compute(pair.ours.roots)]
-    rows = Rows(shapes, FLOAT, max(map(max, filter(None, shapes)), default=1), candidate.is_dot)
+    samples = [ours.samples[root] for root in pair.ours.roots]
+    shapes = [sample.shape for sample in samples]
+    dtype, length = FLOAT, max(map(max, filter(None, shapes)), default=1)
     if probes:
-        rows = replace(probes[0].rows, shapes=shapes, is_dot=candidate.is_dot)
-    twins = {twin: ours.arrays[value] for value, twin in pair.shared.items() if twin}
+        dtype, length = probes[0].dtype, probes[0].length
+    held = (ir.DataType.from_numpy(sample.elements.dtype) for sample in samples)
+    rows = Rows(shapes, [t if t.is_integer() else dtype for t in held], length, candidate.is_dot)
+    shared = {twin: value for value in pair.ours.others if (twin := pair.shared[value])}
+    twins = dict(zip(shared, ours.compute(list(shared.values())), strict=True))
     expected = _function(theirs, pair.theirs, twins, {})
     # Both sides are widened, so only their constants show the rounding of a 16-bit type.
-    narrowest = _narrowest(rows.dtype, pair.theirs, theirs.model)
-    limit = max(float(ml_dtypes.finfo(narrowest.numpy()).eps), rows.summing_error, _TAKEN_FOR_ONE)
+    types = {dtype, *types_in(cut(theirs.model, [pair.theirs.end], pair.theirs.inputs))}
+    limit = max(rounding_error(types), rows.summing_error, _TAKEN_FOR_ONE)
 
     def check(attributes: Sequence[spec.Attributes], cases: list[Sizes]) -> Check:
         try:
             named = {probe.node.name: a for probe, a in zip(probes, attributes, strict=True)}
             error, sizes = rows.worst(_function(ours, pair.ours, {}, named), expected, cases)
-        except Exception as failure:  # Such as a scale that does not fit wrong axes.
+        except RUN_ERRORS as failure:  # Such as a scale that does not fit wrong axes.
             return node_check(candidate.node, WORST, limit, str(failure))
         what = "; ".join(f"axes {list(a.axes)}, {describe(a)}" for a in attributes) or "its result"
-        detail = f"{what}: off on values to {' and '.join(f'{size:.1g}' for size in sizes)}"
+        how = "another shape, sign or a NaN" if error == WORST else "off"
+        detail = f"{what}: {how} on values to {' and '.join(f'{size:.1g}' for size in sizes)}"
         return node_check(candidate.node, error, limit, detail if error > limit else "")
 
     true = [probe.attributes for probe in probes]
     if (first := check(true, cases := rows.sizes(true))).verdict == "agrees" or not probes:
         return first
-    remnants = list(product(*(_remnants(probe, narrowest) for probe in probes)))
+    remnants = list(product(*(_remnants(probe, narrowest(types)) for probe in probes)))
     for remnant in islice(remnants, 1, None):
         if (second := check(remnant, cases)).verdict == "agrees":
             lost = f"the original lost {describe(true[0])}"
@@ -107,7 +114,7 @@ def _compare(
         # Far from where it starts to act, a clamp on the product is one of its root on each norm.
         has_table = len(candidate.sides) == 1  # whose rows cannot be made tiny
         far = [LARGEST_OF_TWO] if has_table else [_UNDER_ANY_CLAMP, LARGEST_OF_TWO]
-        rows = replace(rows, dtype=FLOAT)
+        rows = replace(rows, types=[FLOAT if t.is_floating_point() else t for t in rows.types])
         for remnant in remnants:
             roots = [replace(a, min_norm=math.sqrt(a.min_norm)) for a in remnant]
             cases = [(size,) * len(shapes) for size in far]
@@ -124,8 +131,10 @@ def _function(
     attributes: dict[str | None, spec.Attributes],
 ) -> Function:
     """The part as a function of its roots, with these other inputs and these nodes' epsilons."""
-    roots = sampler.compute(part.roots)
-    others = list(map(given.get, part.others, sampler.compute(part.others)))
+    roots = [sampler.samples[root].elements for root in part.roots]
+    own = [value for value in part.others if value not in given]
+    arrays = {**dict(zip(own, sampler.compute(own), strict=True)), **given}
+    others = [arrays[value] for value in part.others]
     excerpt = cut(sampler.model, [part.end], part.inputs)
     for node in our_nodes(excerpt):
         if node.name in attributes:
@@ -134,12 +143,6 @@ def _function(
     run = start(excerpt, [*roots, *others])
     types = [root.dtype for root in roots]
     return lambda tensors: run([*map(np.asarray, tensors, types), *others])[0]
-
-
-def _narrowest(dtype: ir.DataType, part: Part, original: ir.Model) -> ir.DataType:
-    variable = [*part.roots, *(value for value in part.others if not is_constant(value))]
-    types = {dtype, *types_in(cut(original, [part.end], variable))}
-    return next((dtype for dtype in (BFLOAT16, FLOAT16) if dtype in types), FLOAT)
 
 
 def _is_recorded(probe: Probe, name: str) -> bool:

@@ -1,6 +1,7 @@
 """A model as the back ends get it."""
 
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from l2norm.graph import load_model, save_model
-from l2norm.inputs import Feeds, required_inputs
+from l2norm.inputs import Feeds, in_order_of, required_inputs
 from l2norm.verify.backends import Backend
 from l2norm.verify.widening import BFLOAT16, types_in, widen, widen_ends
 
@@ -26,13 +27,13 @@ class Runnable:
     holds_bfloat16: bool
 
     @classmethod
-    def read(cls, path: Path, scratch: Path) -> "Runnable":
-        model = load_model(path)
+    def of(cls, model: ir.Model, path: Path, scratch: Path) -> "Runnable":
+        """The file from which the model was loaded or, if that will not do, a copy."""
         # ONNX Runtime picks the format by the suffix, and takes only names in UTF-8.
         opens = path.suffix.lower() != ".ort" and str(path).isprintable()
         ends = (*required_inputs(model).values(), *model.graph.outputs)
         as_it_is = opens and all(value.dtype != BFLOAT16 for value in ends)
-        return cls._at(path, model) if as_it_is else cls.write(model, scratch)
+        return cls._at(path, model) if as_it_is else cls.write(load_model(path), scratch)
 
     @classmethod
     def write(cls, model: ir.Model, scratch: Path) -> "Runnable":
@@ -49,23 +50,16 @@ class Runnable:
         names = [str(value.name) for value in model.graph.outputs]
         return cls(path, types, names, BFLOAT16 in types_in(model))
 
-    def run(self, backend: Backend, cases: list[Feeds]) -> list[Outputs]:
-        """For each case, each output's numeric tensors: one, or a sequence's several."""
-        cases = [self.fit(feeds) for feeds in cases]
-        run = backend(self.path, cases[0])
-        return [
-            dict(zip(self.output_names, map(numeric_arrays, run(feeds)), strict=True))
-            for feeds in cases
-        ]
+    def open(self, backend: Backend, example: Feeds) -> Callable[[Feeds], Outputs]:
+        """A function that gives each output's numeric tensors: one, or a sequence's several."""
+        run = backend(self.path, self.fit(example))
+        return lambda feeds: dict(
+            zip(self.output_names, map(numeric_arrays, run(self.fit(feeds))), strict=True)
+        )
 
-    def widened_if_needed(self, backend: Backend, example: Feeds, scratch: Path) -> "Runnable":
-        """ONNX Runtime has no bfloat16 kernel for most operators."""
-        if self.holds_bfloat16:
-            try:
-                backend(self.path, self.fit(example))
-            except Exception:  # Any other cause comes up again when the wide model is run.
-                return self.write(widen(load_model(self.path), [BFLOAT16]), scratch)
-        return self
+    def widened(self, scratch: Path) -> "Runnable":
+        """In float32 where it was in bfloat16, for which ONNX Runtime has few kernels."""
+        return self.write(widen(load_model(self.path), [BFLOAT16]), scratch)
 
     def fit(self, feeds: Feeds) -> Feeds:
         arrays = in_order_of(list(self.input_types), feeds)
@@ -73,11 +67,6 @@ class Runnable:
             name: np.asarray(array, dtype)
             for (name, dtype), array in zip(self.input_types.items(), arrays, strict=True)
         }
-
-
-def in_order_of(names: list[str], values: dict[str, Any]) -> list[Any]:
-    """Matched by name or, since exporters choose names freely, by position."""
-    return [values[name] for name in names] if set(names) == set(values) else list(values.values())
 
 
 def numeric_arrays(output: Any) -> list[np.ndarray]:
@@ -88,4 +77,4 @@ def numeric_arrays(output: Any) -> list[np.ndarray]:
     array = np.asarray(output)
     if array.dtype.kind in "OSU":  # Text is compared by its characters.
         array = np.frombuffer(repr(array.tolist()).encode(), np.uint8)
-    return [array.astype(np.int64 if array.dtype.kind in "iu" else np.float64)]
+    return [array]

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
@@ -23,6 +24,15 @@ def all_values(model: ir.Model) -> Iterator[ir.Value]:
 def types_in(model: ir.Model) -> set[int | None]:
     casts = (node.attributes.get("to") for node in all_nodes(model) if node.op_type == "Cast")
     return {*(value.dtype for value in all_values(model)), *(to.value for to in casts if to)}
+
+
+def rounding_error(types: Collection[int | None]) -> float:
+    """The step between two neighbouring values near 1, in the coarsest of these types."""
+    return float(ml_dtypes.finfo(narrowest(types).numpy()).eps)
+
+
+def narrowest(types: Collection[int | None]) -> ir.DataType:
+    return next((dtype for dtype in (BFLOAT16, FLOAT16) if dtype in types), FLOAT)
 
 
 def widen(model: ir.Model, types: Collection[ir.DataType] = (FLOAT16, BFLOAT16)) -> ir.Model:
