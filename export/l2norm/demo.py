@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from l2norm.bench.timing import time_interleaved
+from l2norm.bench.timing import time_against_first
+from l2norm.bench.verdict import Verdict
 from l2norm.errors import needs_extra
 from l2norm.exporter import export
 from l2norm.graph import Report
@@ -44,6 +45,8 @@ class Measurement:
     route: str
     error: float
     seconds: float
+    speed_up: float
+    verdict: Verdict
 
 
 def run(on_step: Callable[[str], object] = lambda step: None) -> tuple[Report, list[Measurement]]:
@@ -72,5 +75,7 @@ def _measure(
     feeds = {"features": features.numpy()}
     calls = {route: partial(session.run, None, feeds) for route, session in sessions.items()}
     errors = {route: float(np.abs(call()[0] - expected).max()) for route, call in calls.items()}
-    times = time_interleaved(calls)
-    return [Measurement(route, errors[route], times[route].median) for route in calls]
+    return [
+        Measurement(route, errors[route], timing.median, 1 / relative.ratio, relative.verdict)
+        for route, (timing, relative) in time_against_first(calls).items()
+    ]

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from l2norm.bench import chart, comparison, machine, timing
+from l2norm.bench.peer import CHAIN, FALLBACK, KERNEL
 from l2norm.bench.whole_model import UNFUSED
 from runtime_tests.cli.running import chain, error_of, run, run_json, write, write_fused
 
@@ -27,6 +28,9 @@ def test_a_model(write_model, first):
     for entry in result["entries"]:
         assert 0 < entry["low"] <= entry["median"] <= entry["high"]
         assert entry["difference"] < 1e-6
+        low, high = entry["relative_range"]
+        assert low <= entry["relative_time"] <= high
+        assert entry["verdict"] in ("faster", "slower", "no measurable change")
     printed = run(*BENCH, "model.onnx").stdout
     assert "model.onnx, nodes of l2norm: 1, 1 thread" in printed
     assert ("add --against ORIGINAL" in printed) == (first == UNFUSED)
@@ -80,6 +84,14 @@ def test_a_shape(flags):
     assert {"fallback", "floor"} <= {entry["role"] for entry in others}
 
 
+@pytest.mark.parametrize("table", ["float32", "float16", "bfloat16", "int8", "uint8"])
+@pytest.mark.parametrize("flags", ["--cosine --other 1x24", "--all-pairs --other 3x24"])
+def test_queries_against_a_table(flags, table):
+    result = run_json(*BENCH, "--shape", "600x24", "--table-type", table, *flags.split())
+    errors = {entry["name"]: entry["error"] for entry in result["entries"]}
+    assert max(errors[name] for name in (KERNEL, FALLBACK, CHAIN)) <= 1
+
+
 def test_a_chart_whose_title_is_an_odd_name():
     run(*BENCH, Path(write("model.onnx")).rename("$\\x$\x1b.onnx"), "--chart", "speed.svg")
     drawing = Path("speed.svg").read_text()
@@ -117,6 +129,11 @@ def test_a_bad_chart_is_refused_before_the_model_is_read(name):
         ("--shape 2x8 --other 1x8", "goes with --cosine"),
         ("--shape 2x8 --cosine --other 2x1", "on the normalised axes"),
         ("--shape 2x8 --cosine --gradient", "no gradient"),
+        ("--shape 2x8 --table-type int8", "goes with --cosine or --all-pairs"),
+        ("--shape 2x8 --cosine --table-type float64", "float16, bfloat16, int8, uint8"),
+        ("--shape 2x8 --all-pairs --other 2x7", "as long as"),
+        ("--shape 2x8 --all-pairs --axes 0", "last axis"),
+        ("--shape 999999x8 --all-pairs", "limit"),
         ("--shape 2x", "integers"),
         ("--shape 0x8", "1 or more"),
         ("--shape 99999x99999", "limit"),

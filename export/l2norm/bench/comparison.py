@@ -8,7 +8,8 @@ from typing import Any
 
 from l2norm import reference, spec
 from l2norm.bench.peer import KERNEL, Peer, Role
-from l2norm.bench.timing import Timing, time_interleaved
+from l2norm.bench.timing import Timing, time_against_first
+from l2norm.bench.verdict import RelativeTime
 from l2norm.bench.workload import Buffers, Workload
 from l2norm.errors import L2NormError, needs_extra
 
@@ -21,10 +22,12 @@ class Entry:
     name: str
     role: Role
     timing: Timing
+    relative: RelativeTime  # to our kernel
     error: float | None
 
     def to_dict(self) -> dict[str, Any]:
-        return {"name": self.name, "role": self.role, **self.timing._asdict(), "error": self.error}
+        times = {**self.timing._asdict(), **self.relative.to_dict()}
+        return {"name": self.name, "role": self.role, **times, "error": self.error}
 
 
 @dataclass(frozen=True)
@@ -68,9 +71,9 @@ def compare(workload: Workload, modules: Sequence[str], seconds: float) -> Compa
     buffers = Buffers(workload)
     peers = [peer for source in sources for peer in source.peers(workload, buffers)]
     errors = [checked_error(peer, workload, buffers) for peer in peers]
-    timings = time_interleaved({peer.name: peer.run for peer in peers}, seconds)
+    timings = time_against_first({peer.name: peer.run for peer in peers}, seconds)
     entries = [
-        Entry(peer.name, peer.role, timings[peer.name], error)
+        Entry(peer.name, peer.role, *timings[peer.name], error)
         for peer, error in zip(peers, errors, strict=True)
     ]
     return Comparison(workload, entries)

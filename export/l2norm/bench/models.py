@@ -40,6 +40,7 @@ def operator_model(
     attributes: spec.Attributes,
     scale_shape: Shape = None,
     b_shape: Shape = None,
+    input_types: Sequence[np.dtype] = (),
 ) -> onnx.ModelProto:
     """One node of ours with its fallback function. Tensors are named as in `spec.OPERATORS`."""
     operator = spec.OPERATORS[op]
@@ -49,6 +50,8 @@ def operator_model(
     outputs = dict(zip(operator.outputs, shapes, strict=True))
     text = f"[normalisation] {', '.join(outputs)} = {spec.DOMAIN}.{op}({', '.join(inputs)})"
     model = ir.serde.deserialize_model(_model(text, type_name, inputs, outputs))
+    for value, dtype in zip(model.graph.inputs, input_types, strict=False):
+        value.dtype = ir.DataType.from_numpy(dtype)
     written = node_attributes(attributes, ir.DataType(spec.TYPES[type_name]))
     model.graph[0].attributes.update(
         (a.name, a) for a in ir.convenience.convert_attributes(written)
@@ -57,26 +60,35 @@ def operator_model(
     return ir.to_proto(model)
 
 
-def _settings(x: np.ndarray, attributes: spec.Attributes) -> dict[str, Any]:
-    return {"axes": np.array(attributes.axes), "least": np.array(attributes.min_norm, x.dtype)}
+def _settings(dtype: np.dtype, attributes: spec.Attributes) -> dict[str, Any]:
+    return {"axes": np.array(attributes.axes), "least": np.array(attributes.min_norm, dtype)}
 
 
 def exported_chain(x: np.ndarray, attributes: spec.Attributes) -> onnx.ModelProto:
     """What PyTorch's exporter writes for `F.normalize`."""
     text = "n = ReduceL2(X, axes) c = Clip(n, least) d = Expand(c, shape) Y = Div(X, d)"
-    constants = {**_settings(x, attributes), "shape": np.array(x.shape)}
+    constants = {**_settings(x.dtype, attributes), "shape": np.array(x.shape)}
     return _model(text, x.dtype.name, {"X": x.shape}, {"Y": x.shape}, **constants)
 
 
 def exported_cosine(
-    inputs: Mapping[str, np.ndarray], attributes: spec.Attributes
+    inputs: Mapping[str, np.ndarray], dtype: np.dtype, attributes: spec.Attributes
 ) -> onnx.ModelProto:
-    """What PyTorch's exporter writes for `F.cosine_similarity`, less its Expand of B."""
-    text = """n = ReduceL2(A, axes) d = Clip(n, least) u = Div(A, d)
-        m = ReduceL2(B, axes) e = Clip(m, least) v = Div(B, e)
-        p = Mul(u, v) C = ReduceSum<keepdims = 0>(p, axes)"""
-    shapes, a = {name: x.shape for name, x in inputs.items()}, inputs["A"]
-    return _model(text, a.dtype.name, shapes, {"C": None}, **_settings(a, attributes))
+    """What PyTorch's exporter writes for `F.cosine_similarity`, less its Expand of B.
+
+    For all pairs, what it writes for `F.normalize(a) @ F.normalize(b).T`.
+    """
+    text = """a = CastLike(A, least) n = ReduceL2(a, axes) d = Clip(n, least) u = Div(a, d)
+        b = CastLike(B, least) m = ReduceL2(b, axes) e = Clip(m, least) v = Div(b, e) """
+    if isinstance(attributes, spec.PairwiseAttributes):
+        text += "t = Transpose(v) C = MatMul(u, t)"
+    else:
+        text += "p = Mul(u, v) C = ReduceSum<keepdims = 0>(p, axes)"
+    shapes = {name: x.shape for name, x in inputs.items()}
+    model = _model(text, dtype.name, shapes, {"C": None}, **_settings(dtype, attributes))
+    for value, x in zip(model.graph.input, inputs.values(), strict=True):
+        value.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(x.dtype)
+    return model
 
 
 def lp_normalization(x: np.ndarray, axis: int) -> onnx.ModelProto:

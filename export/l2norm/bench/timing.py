@@ -1,13 +1,18 @@
 """Times peers in turns, so that a change in the machine's load falls on all alike."""
 
+import random
 import statistics
 import sys
 import time
 import timeit
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
+from l2norm.bench.verdict import RelativeTime, relative_time
+
 _FEWEST_ROUNDS = 5
+# For a verdict, rounds are added until each ratio is known this well, or there are this many.
+_NARROW_RANGE, _MOST_ROUNDS = 1.1, 40
 _SAMPLE_SECONDS = 0.002
 _SAMPLES_PER_TURN = 3
 # Another thread's time is booked only at the scheduler's ticks.
@@ -20,6 +25,9 @@ class Timing(NamedTuple):
     median: float
     low: float
     high: float
+
+
+Round = dict[str, list[float]]  # each peer's seconds per call, in the samples of its turn
 
 
 def _wait_for_idle_threads() -> None:
@@ -39,22 +47,60 @@ def _calls_per_sample(timer: timeit.Timer) -> int:
     return max(1, round(calls * _SAMPLE_SECONDS / elapsed))
 
 
+def _rounds(peers: Mapping[str, Callable[[], object]]) -> Iterator[Round]:
+    """Each in an order of its own, so that no peer keeps step with another program's load."""
+    timers = {name: timeit.Timer(peer, timer=time.perf_counter) for name, peer in peers.items()}
+    calls = {name: _calls_per_sample(timer) for name, timer in timers.items()}
+    generator = random.Random(0)
+
+    def turn(name: str) -> list[float]:
+        _wait_for_idle_threads()
+        first = timers[name].timeit(calls[name])
+        # A turn's first calls wake threads and refill caches. Only long ones drown that out.
+        is_long = calls[name] == 1 and first > 20 * _SAMPLE_SECONDS
+        totals = [first] if is_long else timers[name].repeat(_SAMPLES_PER_TURN, calls[name])
+        return [total / calls[name] for total in totals]
+
+    while True:
+        yield {name: turn(name) for name in generator.sample(list(peers), len(peers))}
+
+
+def _measure(
+    peers: Mapping[str, Callable[[], object]],
+    seconds: float,
+    is_enough: Callable[[list[Round]], bool],
+) -> tuple[dict[str, Timing], list[Round]]:
+    source = _rounds(peers)
+    rounds, deadline = [next(source)], time.perf_counter() + seconds
+    while time.perf_counter() < deadline or not is_enough(rounds):
+        rounds.append(next(source))
+    timings = {}
+    for name in peers:
+        low, median, high = statistics.quantiles(t for turns in rounds for t in turns[name])
+        timings[name] = Timing(median, low, high)
+    return timings, rounds
+
+
 def time_interleaved(
     peers: Mapping[str, Callable[[], object]], seconds: float = 1.0
 ) -> dict[str, Timing]:
     """Take turns for about `seconds`, and for five rounds at least."""
-    timers = {name: timeit.Timer(peer) for name, peer in peers.items()}
-    calls = {name: _calls_per_sample(timer) for name, timer in timers.items()}
-    samples: dict[str, list[float]] = {name: [] for name in peers}
-    deadline, rounds = time.perf_counter() + seconds, 0
-    while rounds < _FEWEST_ROUNDS or time.perf_counter() < deadline:
-        for name, timer in timers.items():
-            _wait_for_idle_threads()
-            first = timer.timeit(calls[name])
-            # A turn's first calls wake threads and refill caches. Only long ones drown that out.
-            is_long = first > 20 * _SAMPLE_SECONDS
-            totals = [first] if is_long else timer.repeat(_SAMPLES_PER_TURN, calls[name])
-            samples[name] += [total / calls[name] for total in totals]
-        rounds += 1
-    quartiles = {name: statistics.quantiles(values) for name, values in samples.items()}
-    return {name: Timing(median, low, high) for name, (low, median, high) in quartiles.items()}
+    return _measure(peers, seconds, lambda rounds: len(rounds) >= _FEWEST_ROUNDS)[0]
+
+
+def time_against_first(
+    peers: Mapping[str, Callable[[], object]], seconds: float = 1.0
+) -> dict[str, tuple[Timing, RelativeTime]]:
+    """As `time_interleaved`, with each peer's time over the first's. Noise makes it take longer."""
+
+    def relative(rounds: list[Round]) -> list[RelativeTime]:
+        # Noise only ever adds time, so a turn counts with its best sample.
+        times = [[min(turns[name]) for turns in rounds] for name in peers]
+        return [relative_time(own, times[0]) for own in times]
+
+    def is_enough(rounds: list[Round]) -> bool:
+        ranges = relative(rounds)
+        return len(rounds) >= _MOST_ROUNDS or all(r.high < r.low * _NARROW_RANGE for r in ranges)
+
+    timings, rounds = _measure(peers, seconds, is_enough)
+    return dict(zip(peers, zip(timings.values(), relative(rounds), strict=True), strict=True))

@@ -21,11 +21,23 @@ class Workload:
     type: str = "float32"
     gradient: bool = False
     threads: int = 1
-    other: tuple[int, ...] | None = None  # for a cosine similarity, the shape of B
+    other: tuple[int, ...] | None = None  # for a cosine similarity, the second shape
+    all_pairs: bool = False  # Then `shape` is the table, and `other` the queries.
+    table_type: str | None = None  # for a cosine whose tensor of `shape` has a narrower type
 
     def __post_init__(self) -> None:
         if self.type not in spec.TYPES:
             raise L2NormError(f"the type must be one of {', '.join(spec.TYPES)}, not {self.type!r}")
+        narrower = [
+            name
+            for name, number in spec.COSINE_INPUT_TYPES.items()
+            if spec.is_widening(number, spec.TYPES[self.type])
+        ]
+        if self.table_type not in (None, self.type, *narrower):
+            raise L2NormError(
+                f"beside {self.type}, the table's type must be one of {', '.join(narrower)}, "
+                f"not {self.table_type!r}"
+            )
         if min(self.shape, default=0) < 1:
             raise L2NormError(f"every size in a shape must be 1 or more, got {list(self.shape)}")
         if self.bytes > MAX_BYTES:
@@ -35,6 +47,9 @@ class Workload:
             return
         if self.gradient:
             raise L2NormError("a cosine similarity has no gradient node")
+        if self.all_pairs:
+            self._check_all_pairs(self.other)
+            return
         other = (1,) * (len(self.shape) - len(self.other)) + self.other
         if len(other) > len(self.shape) or any(
             size != whole and (size != 1 or axis in span)
@@ -46,13 +61,32 @@ class Workload:
             )
         object.__setattr__(self, "other", other)
 
+    def _check_all_pairs(self, queries: tuple[int, ...]) -> None:
+        if not (len(self.shape) == len(queries) == 2 and self.is_last_axis and self.axes[1:] == ()):
+            raise L2NormError("all pairs take two shapes of ROWSxLENGTH, along their last axis")
+        if queries[0] < 1 or queries[1] != self.shape[1]:
+            raise L2NormError(f"{list(queries)} must have rows as long as {list(self.shape)}")
+        if queries[0] * max(self.shape) * self.dtype.itemsize > MAX_BYTES:
+            raise L2NormError("the queries or their scores are over the limit of 2 GiB per tensor")
+
     def __str__(self) -> str:
         shapes = ("x".join(map(str, shape)) for shape in (self.shape, self.other) if shape)
         return f"{' with '.join(shapes)} @ {','.join(map(str, self.axes))}"
 
     @property
     def op(self) -> str:
-        return spec.COSINE if self.other else spec.GRADIENT if self.gradient else spec.FORWARD
+        if self.other:
+            return spec.PAIRWISE if self.all_pairs else spec.COSINE
+        return spec.GRADIENT if self.gradient else spec.FORWARD
+
+    @property
+    def inputs(self) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
+        """The shape and type of each of the node's inputs."""
+        stored = spec.COSINE_INPUT_TYPES[self.table_type or self.type]
+        first = self.shape, helper.tensor_dtype_to_np_dtype(stored)
+        second = self.other or self.shape, self.dtype
+        tensors = (second, first) if self.all_pairs else (first, second)
+        return dict(zip(spec.OPERATORS[self.op].inputs, tensors, strict=False))
 
     @property
     def dtype(self) -> np.dtype:
@@ -65,6 +99,8 @@ class Workload:
     @property
     def attributes(self) -> spec.Attributes:
         """Those of `F.cosine_similarity` or `F.normalize`, as a node stores them."""
+        if self.all_pairs:
+            return spec.PairwiseAttributes(min_norm=float(np.float32(1e-12)))
         if self.other:
             return spec.CosineAttributes(self.axes, min_norm=float(np.float32(1e-8)))
         return spec.Attributes(self.axes, min_norm=float(np.float32(1e-12)))
@@ -85,22 +121,28 @@ def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 class Buffers:
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
-        operator = spec.OPERATORS[workload.op]
-        shapes = dict(
-            zip(operator.inputs, (workload.shape, workload.other or workload.shape), strict=False)
-        )
-        self.inputs = {name: aligned(shape, workload.dtype) for name, shape in shapes.items()}
-        [out_shape] = operator.output_shapes([*shapes.values()], workload.attributes)
+        self.inputs = {name: aligned(*tensor) for name, tensor in workload.inputs.items()}
+        shapes = [array.shape for array in self.inputs.values()]
+        [out_shape] = spec.OPERATORS[workload.op].output_shapes(shapes, workload.attributes)
         self.out = aligned(out_shape, workload.dtype)
         generator = np.random.default_rng(0)
         for array in self.inputs.values():
             # A prime period, so that rows differ although the values repeat.
             values = generator.standard_normal(min(array.size, 1_000_003), np.float32)
+            if array.dtype.kind in "iu":
+                values = values * 20 + np.iinfo(array.dtype).min + 128
             array.reshape(-1)[:] = np.resize(values.astype(array.dtype), array.size)
 
     def error(self, result: np.ndarray) -> float:
         """Forward, in ULP; otherwise as a share of the contract's bound. On a spread of rows."""
         workload = self._workload
+        if workload.all_pairs:
+            a, b = self.inputs.values()
+            most = max(2, _CHECKED_ELEMENTS // max(a.shape[1], math.isqrt(_CHECKED_ELEMENTS)))
+            i, j = (np.linspace(0, len(x) - 1, min(len(x), most), dtype=int) for x in (a, b))
+            return reference.pairwise_cosine_error(
+                result[np.ix_(i, j)], a[i], b[j], workload.attributes
+            )
         outer, length, inner = spec.collapse(workload.shape, workload.axes)
         count = min(outer * inner, max(2, _CHECKED_ELEMENTS // length))
         chosen = np.linspace(0, outer * inner - 1, count, dtype=int)

@@ -24,12 +24,14 @@ def demo(as_json: options.Json = False) -> None:
         print_json({**report.to_dict(), "routes": [asdict(result) for result in results]})
         return
     print_report(report, "fused")
-    stock = results[0].seconds
     print_table(
         f"NetVLAD on {list(FEATURE_MAPS)} feature maps, ONNX Runtime, one thread",
-        ("file", "error against PyTorch", "time", "speed-up"),
+        ("file", "error against PyTorch", "time", "speed-up", "verdict"),
         (
-            (r.route, f"{r.error:.1e}", f"{r.seconds * 1e3:.2f} ms", f"{stock / r.seconds:.2f}x")
+            (
+                *(r.route, f"{r.error:.1e}", f"{r.seconds * 1e3:.2f} ms", f"{r.speed_up:.2f}x"),
+                "" if r is results[0] else r.verdict,
+            )
             for r in results
         ),
     )

@@ -14,6 +14,12 @@ from l2norm.bench.sessions import cpu_session
 from l2norm.bench.workload import Buffers, Workload
 
 
+def _in_place(array: np.ndarray) -> tuple[object, ...]:
+    # Only recent releases take ONNX's type numbers, and only NumPy's bfloat16 needs them.
+    kind = onnx.TensorProto.BFLOAT16 if array.dtype.name == "bfloat16" else array.dtype
+    return "cpu", 0, kind, array.shape, array.ctypes.data
+
+
 def _bound(
     model: onnx.ModelProto,
     threads: int,
@@ -23,17 +29,15 @@ def _bound(
 ) -> Callable[[], object]:
     session = cpu_session(model.SerializeToString(), threads, with_library)
     binding = session.io_binding()
-    # Only recent releases take ONNX's type numbers, and only NumPy's bfloat16 needs them.
-    kind = onnx.TensorProto.BFLOAT16 if out.dtype.name == "bfloat16" else out.dtype
     for name, array in inputs.items():
-        binding.bind_input(name, "cpu", 0, kind, array.shape, array.ctypes.data)
-    binding.bind_output(model.graph.output[0].name, "cpu", 0, kind, out.shape, out.ctypes.data)
+        binding.bind_input(name, *_in_place(array))
+    binding.bind_output(model.graph.output[0].name, *_in_place(out))
     return functools.partial(session.run_with_iobinding, binding)
 
 
 def _standard_models(workload: Workload, buffers: Buffers) -> Iterator[tuple[str, onnx.ModelProto]]:
-    if workload.op == spec.COSINE:
-        yield CHAIN, models.exported_cosine(buffers.inputs, workload.attributes)
+    if workload.op in spec.COSINES:
+        yield CHAIN, models.exported_cosine(buffers.inputs, workload.dtype, workload.attributes)
     if workload.op != spec.FORWARD:
         return
     x = buffers.inputs["X"]
@@ -47,8 +51,9 @@ def _standard_models(workload: Workload, buffers: Buffers) -> Iterator[tuple[str
 
 def peers(workload: Workload, buffers: Buffers) -> Iterator[Peer]:
     threads, tensors = workload.threads, (buffers.inputs, buffers.out)
+    shapes, types = zip(*workload.inputs.values(), strict=True)
     ours = models.operator_model(
-        workload.op, workload.type, workload.shape, workload.attributes, b_shape=workload.other
+        workload.op, workload.type, shapes[0], workload.attributes, None, shapes[-1], types
     )
     yield Peer(KERNEL, "ours", _bound(ours, threads, *tensors, with_library=True))
     yield Peer(FALLBACK, "fallback", _bound(ours, threads, *tensors))
@@ -58,7 +63,7 @@ def peers(workload: Workload, buffers: Buffers) -> Iterator[Peer]:
         except (errors.NotImplemented, errors.InvalidGraph, errors.Fail):
             continue  # this release lacks that operator, or lacks it for this type
     inputs, out = buffers.as_float32()
-    if workload.op == spec.COSINE:
+    if workload.op in spec.COSINES:
         session = cpu_session(models.plain_read(inputs).SerializeToString(), threads, False)
         yield Peer(
             "plain read, ONNX Runtime", "floor", functools.partial(session.run, None, inputs)

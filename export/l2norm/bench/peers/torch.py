@@ -17,7 +17,8 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
 
 
 def _as_array(tensor: torch.Tensor, workload: Workload) -> np.ndarray:
-    return tensor.flatten().contiguous().view(torch.uint8).numpy().view(workload.dtype)
+    flat = tensor.flatten().contiguous().view(torch.uint8).numpy().view(workload.dtype)
+    return flat.reshape(tensor.shape)
 
 
 def peers(workload: Workload, buffers: Buffers) -> Iterator[Peer]:
@@ -26,7 +27,13 @@ def peers(workload: Workload, buffers: Buffers) -> Iterator[Peer]:
         a, b = map(as_tensor, buffers.inputs.values())
         span = spec.axis_span(workload.axes, a.ndim)
         a, b = (x.flatten(span.start - a.ndim, span.stop - 1 - a.ndim) for x in (a, b))
-        cosine = functools.partial(functional.cosine_similarity, a, b, span.start)
+        dtype = getattr(torch, workload.type)
+
+        def cosine() -> torch.Tensor:
+            if workload.all_pairs:
+                return functional.normalize(a) @ functional.normalize(b.to(dtype)).T
+            return functional.cosine_similarity(a.to(dtype), b, span.start)
+
         yield Peer("PyTorch", "peer", cosine, lambda: _as_array(cosine(), workload))
         return
     normalize = functools.partial(functional.normalize, dim=workload.axes)  # type: ignore[arg-type]
