@@ -5,7 +5,7 @@ import statistics
 import sys
 import time
 import timeit
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from l2norm.bench.verdict import RelativeTime, relative_time
@@ -69,23 +69,25 @@ def _measure(
     peers: Mapping[str, Callable[[], object]],
     seconds: float,
     is_enough: Callable[[list[Round]], bool],
-) -> tuple[dict[str, Timing], list[Round]]:
+) -> list[Round]:
     source = _rounds(peers)
     rounds, deadline = [next(source)], time.perf_counter() + seconds
     while time.perf_counter() < deadline or not is_enough(rounds):
         rounds.append(next(source))
-    timings = {}
-    for name in peers:
-        low, median, high = statistics.quantiles(t for turns in rounds for t in turns[name])
-        timings[name] = Timing(median, low, high)
-    return timings, rounds
+    return rounds
+
+
+def _quartiles(times: Iterable[float]) -> Timing:
+    low, median, high = statistics.quantiles(times)
+    return Timing(median, low, high)
 
 
 def time_interleaved(
     peers: Mapping[str, Callable[[], object]], seconds: float = 1.0
 ) -> dict[str, Timing]:
     """Take turns for about `seconds`, and for five rounds at least."""
-    return _measure(peers, seconds, lambda rounds: len(rounds) >= _FEWEST_ROUNDS)[0]
+    rounds = _measure(peers, seconds, lambda rounds: len(rounds) >= _FEWEST_ROUNDS)
+    return {name: _quartiles(t for turns in rounds for t in turns[name]) for name in peers}
 
 
 def time_against_first(
@@ -93,14 +95,15 @@ def time_against_first(
 ) -> dict[str, tuple[Timing, RelativeTime]]:
     """As `time_interleaved`, with each peer's time over the first's. Noise makes it take longer."""
 
-    def relative(rounds: list[Round]) -> list[RelativeTime]:
+    def summary(rounds: list[Round]) -> dict[str, tuple[Timing, RelativeTime]]:
         # Noise only ever adds time, so a turn counts with its best sample.
-        times = [[min(turns[name]) for turns in rounds] for name in peers]
-        return [relative_time(own, times[0]) for own in times]
+        times = {name: [min(turns[name]) for turns in rounds] for name in peers}
+        first = next(iter(times.values()))
+        return {name: (_quartiles(own), relative_time(own, first)) for name, own in times.items()}
 
     def is_enough(rounds: list[Round]) -> bool:
-        ranges = relative(rounds)
-        return len(rounds) >= _MOST_ROUNDS or all(r.high < r.low * _NARROW_RANGE for r in ranges)
+        if not _FEWEST_ROUNDS <= len(rounds) < _MOST_ROUNDS:
+            return len(rounds) >= _MOST_ROUNDS
+        return all(r.high < r.low * _NARROW_RANGE for _, r in summary(rounds).values())
 
-    timings, rounds = _measure(peers, seconds, is_enough)
-    return dict(zip(peers, zip(timings.values(), relative(rounds), strict=True), strict=True))
+    return summary(_measure(peers, seconds, is_enough))

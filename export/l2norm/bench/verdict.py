@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 Verdict = Literal["faster", "slower", "no measurable change"]
 
 _RISK = 0.01  # that the true ratio lies outside the range
-# Two sessions of one file differ by about this much, for as long as they live.
-_SMALLEST_CHANGE = 1.02
+# Two sessions of one file can differ by this much, for as long as they live.
+_SMALLEST_CHANGE = 1.03
 
 
 class RelativeTime(NamedTuple):

@@ -51,10 +51,10 @@ def _print_alike(
     cells: Callable[["Entry"], Sequence[object]],
 ) -> None:
     """One row for all the entries that differ only in their place."""
-    from l2norm.graph import report
+    from l2norm.graph.report import alike, in_short
 
     rows = []
-    for group in report.alike(entries):
+    for group in alike(entries):
         names, modules = zip(*((entry.name, entry.module) for entry in group), strict=True)
-        rows.append((report.in_short(names), report.in_short(modules), *cells(group[0])))
+        rows.append((in_short(names), in_short(modules), *cells(group[0])))
     print_table(title, ("node", "module", *columns), rows)

@@ -100,7 +100,7 @@ def _place(name: str, module: str) -> str:
     return f"{name!r} in {module!r}" if module else repr(name)
 
 
-Entry = TypeVar("Entry", Site, Refusal, DroppedEpsilon)
+Entry = TypeVar("Entry", bound=Site | Refusal | DroppedEpsilon)
 
 
 def alike(entries: Iterable[Entry]) -> list[list[Entry]]:
