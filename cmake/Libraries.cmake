@@ -31,9 +31,9 @@ function(l2norm_export_only target)
 endfunction()
 
 # An installed shared library, l2norm::<name> to CMake users. It exports the functions that its
-# HEADERS declare, and its EXPORTS.
+# HEADERS declare, and its EXPORTS. Unless it is UNLOADABLE, it stays in memory once it is loaded.
 function(l2norm_add_library name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "EXPORTS;SOURCES;HEADERS")
+  cmake_parse_arguments(PARSE_ARGV 1 arg UNLOADABLE "" "EXPORTS;SOURCES;HEADERS")
   add_library(${name} SHARED ${arg_SOURCES})
   target_link_libraries(${name} PRIVATE l2norm_core)
   target_include_directories(${name} INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
@@ -49,9 +49,9 @@ function(l2norm_add_library name)
   if(WIN32)
     # Every compiler gives the names that Microsoft's does, which native/libraries.py looks for.
     set_target_properties(${name} PROPERTIES PREFIX "" IMPORT_PREFIX "" IMPORT_SUFFIX .lib)
-  elseif(NOT APPLE)
-    # Never unloaded: Java closes a library that a session still uses, a linked-in libstdc++ leaks
-    # at each load, and zig's libraries would run their destructors at exit, in memory that is gone.
+  elseif(NOT APPLE AND NOT arg_UNLOADABLE)
+    # Java closes a library that a session still uses, a linked-in libstdc++ leaks at each load,
+    # and zig's libraries would run their destructors at exit, in memory that is gone.
     target_link_options(${name} PRIVATE LINKER:-z,nodelete)
   endif()
   if(MINGW)

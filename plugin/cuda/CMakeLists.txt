@@ -1,8 +1,5 @@
-# Newer GPUs compile the PTX of the last entry when they first load the library.
-# 87 is Jetson Orin, which does not run the machine code of 80.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  # In the cache, so that targets in other folders see it too.
-  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 87-real 90 CACHE STRING "GPUs to compile for")
+  set(has_default_gpus TRUE)
 endif()
 set(CMAKE_CUDA_STANDARD 17)
 
@@ -11,6 +8,16 @@ include(CheckLanguage)
 check_language(CUDA)
 if(CMAKE_CUDA_COMPILER)
   enable_language(CUDA)
+  if(has_default_gpus)
+    # 87 is Jetson Orin, which does not run the machine code of 80. GPUs that are not listed
+    # compile the PTX of 90 when they first load the library, which takes seconds.
+    set(default_gpus 75-real 80-real 87-real 90)
+    if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+      list(APPEND default_gpus 100-real 120-real)  # Blackwell
+    endif()
+    # In the cache, so that targets in other folders see it too.
+    set(CMAKE_CUDA_ARCHITECTURES ${default_gpus} CACHE STRING "GPUs to compile for" FORCE)
+  endif()
   find_library(L2NORM_CUDART cudart_static HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
 endif()
 set(usable FALSE)

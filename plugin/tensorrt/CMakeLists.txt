@@ -30,7 +30,9 @@ if(NOT headers OR NOT TARGET l2norm_cuda)
 endif()
 message(STATUS "Building the TensorRT plugin with the headers in ${headers}")
 
-l2norm_add_cuda_library(l2norm_trt
+# TensorRT may load an embedded plugin as /proc/self/fd/N, and a later one under the same name. If
+# ours stayed in memory, the loader would hand it out in place of that one.
+l2norm_add_cuda_library(l2norm_trt UNLOADABLE
   SOURCES fields.cc formats.cc library.cc log.cc plugin.cc registry.cc
   EXPORTS getCreators setLoggerFinder l2norm_trt_fits l2norm_trt_major_version)
 target_include_directories(l2norm_trt SYSTEM PRIVATE "${headers}")

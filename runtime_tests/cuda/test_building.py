@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 
 import numpy as np
@@ -36,6 +37,15 @@ def test_a_launch_without_a_gpu_is_an_error_and_no_crash():
     assert b"CUDA" in error
     assert library.l2norm_cuda_check_device() == error
     assert "no NVIDIA GPU" in cuda.why_unavailable()
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on PATH")
+def test_the_default_build_has_machine_code_for_blackwell_if_nvcc_knows_it(tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDAARCHS", raising=False)
+    builds.run(*builds.configure_command(builds.ROOT, tmp_path, L2NORM_CPU="OFF", L2NORM_CUDA="ON"))
+    known = set(builds.run("nvcc", "--list-gpu-code").split())
+    wanted = known & {"sm_75", "sm_80", "sm_87", "sm_90", "sm_100", "sm_120"}
+    assert set(re.findall(r"sm_\d+", (tmp_path / "build.ninja").read_text())) == wanted
 
 
 def configure_with_broken_nvcc(folder, choice):
