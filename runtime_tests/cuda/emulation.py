@@ -5,6 +5,7 @@ import functools
 import multiprocessing
 import os
 import shutil
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from l2norm.native import cuda
 from runtime_tests import builds
 
 BUILD = builds.ROOT / "build" / "emulator"
+ONNXRUNTIME_GPU = os.environ.get("ONNXRUNTIME_GPU_DIR", "")
 
 
 class Gpu(NamedTuple):
@@ -47,28 +49,50 @@ def locked(folder):
 
 
 @functools.cache
-def _worker():
+def build():
     if reason := unavailable():
         pytest.skip(reason)
     with locked(BUILD):
-        builds.cmake_build(Path(__file__).parent / "emulator", BUILD)
-    environment = {
-        "LD_PRELOAD": ":".join((BUILD / "preload.txt").read_text().split()),
-        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
-    }
-    with mock.patch.dict(os.environ, environment):
-        worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        worker.submit(int).result()
-    return worker
+        headers = ONNXRUNTIME_GPU and builds.onnx_runtime_headers(BUILD / "headers")
+        builds.cmake_build(
+            Path(__file__).parent / "emulator", BUILD, ONNXRUNTIME_INCLUDE_DIR=headers
+        )
+    return BUILD
 
 
-def run(function, *arguments):
-    """In a process whose every allocation, NumPy's too, AddressSanitizer guards."""
-    try:
-        return _worker().submit(function, *arguments).result()
-    except BrokenProcessPool:
-        _worker.cache_clear()
-        raise AssertionError("a sanitizer or the emulator ended the process: see stderr") from None
+class Process:
+    """One whose every allocation, NumPy's too, AddressSanitizer guards. It starts when first used.
+
+    It looks for Python's packages and for libraries in these folders first.
+    """
+
+    def __init__(self, packages=(), libraries=()):
+        self._packages, self._libraries = [*map(str, packages)], [*map(str, libraries)]
+        self._worker = None
+
+    def run(self, function, *arguments):
+        self._worker = self._worker or self._start()
+        try:
+            return self._worker.submit(function, *arguments).result()
+        except BrokenProcessPool:
+            self._worker = None
+            raise AssertionError("a sanitizer or the emulator ended it: see stderr") from None
+
+    def _start(self):
+        libraries = filter(None, [*self._libraries, os.environ.get("LD_LIBRARY_PATH")])
+        environment = {
+            "LD_PRELOAD": ":".join((build() / "preload.txt").read_text().split()),
+            "LD_LIBRARY_PATH": ":".join(libraries),
+            "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
+        }
+        path = mock.patch.object(sys, "path", self._packages + sys.path)
+        with mock.patch.dict(os.environ, environment), path:
+            worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            worker.submit(int).result()
+        return worker
+
+
+run = Process().run
 
 
 @functools.cache

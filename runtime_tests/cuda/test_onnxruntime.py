@@ -2,13 +2,14 @@
 
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 
-from l2norm import L2NormError, native, ort, spec
+from l2norm import L2NormError, native, ort, spec, trt
 from l2norm.bench.models import operator_model
 from l2norm.native import cuda
 from l2norm.ort import providers
@@ -96,6 +97,23 @@ def test_options_with_cpu_kernels_get_a_warning_for_an_accelerator(monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [DML, CPU])
     with pytest.warns(UserWarning, match="use new options"):
         ort.register(options, [DML])
+
+
+@pytest.mark.parametrize("provider", [TENSORRT, RTX])
+def test_register_says_how_a_fused_file_opens_on_tensorrt(monkeypatch, provider):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [provider, CUDA, CPU])
+    with pytest.warns(UserWarning, match="l2norm unfuse --tensorrt"):
+        ort.register(onnxruntime.SessionOptions(), [provider])
+
+
+def test_tensorrt_rtx_gets_standard_layers(monkeypatch):
+    """It is a plugin that no test can load, so this stops short of ONNX Runtime."""
+    monkeypatch.setattr(onnxruntime, "get_ep_devices", lambda: [SimpleNamespace(ep_name=RTX)])
+    monkeypatch.setattr(onnxruntime, "InferenceSession", opener := Mock())
+    opener.return_value.get_providers.return_value = [RTX, CPU]
+    ort.session(MODEL, providers=[RTX])
+    [call] = opener.call_args_list
+    assert onnx.load_from_string(call.args[0]) == trt.with_standard_layers(MODEL)
 
 
 def test_a_plugin_that_is_only_among_the_devices_keeps_its_nodes(monkeypatch):

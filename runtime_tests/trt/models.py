@@ -1,8 +1,15 @@
 """Small models on which the routes into TensorRT differ: (module, input shapes) by name."""
 
+import functools
+import io
+import warnings
+
+import onnx
 import torch
 from torch import nn
 from torch.nn import functional
+
+import l2norm
 
 
 class Normalize(nn.Module):
@@ -46,6 +53,11 @@ class Cosine(nn.Module):
         return functional.cosine_similarity(a, b, dim=-1)
 
 
+class AllPairs(nn.Module):
+    def forward(self, a, b):
+        return functional.normalize(a) @ functional.normalize(b).T
+
+
 class CosineHead(nn.Module):
     def __init__(self):
         super().__init__()
@@ -80,5 +92,26 @@ MODELS = {
     ),
     "NetVLAD": lambda: (NetVlad(), [(2, 128, 16, 16)]),
     "cosine": lambda: (Cosine(), [(64, 384)] * 2),
+    "all pairs": lambda: (AllPairs(), [(8, 384), (100, 384)]),
     "cosine head": lambda: (CosineHead(), [(8, 64)]),
 }
+
+
+@functools.cache
+def _exports(name, type_name):
+    (module, shapes), dtype = MODELS[name](), getattr(torch, type_name)
+    inputs = tuple(torch.rand(shape, dtype=dtype) for shape in shapes)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(module.to(dtype).eval(), inputs, file := io.BytesIO(), dynamo=False)
+    stock = onnx.load_from_string(file.getvalue())
+    fused, report = l2norm.fuse(stock)
+    assert report.sites
+    return stock, fused
+
+
+def export(name, type_name="float16"):
+    """Writes stock.onnx and fused.onnx."""
+    for model, path in zip(_exports(name, type_name), ("stock.onnx", "fused.onnx"), strict=True):
+        onnx.save(model, path)
+    return "fused.onnx"

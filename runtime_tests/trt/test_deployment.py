@@ -1,5 +1,6 @@
 """The C++ plugin in TensorRT-RTX, which takes the headers of TensorRT 11, and finding headers."""
 
+import _ctypes
 import ctypes
 import multiprocessing
 import os
@@ -45,7 +46,7 @@ def _open_then_load_then_embed(library, folder):
             with mock.patch("l2norm.trt.building.library_fits", return_value=True):
                 result = building.build(path, Profile({}, {}, {}), True, step == "embedded")
             assert [attempt.kernels for attempt in result.attempts] == [1, 3], result.reason
-            assert result.engine.plugin_layers == 1
+            assert result.plugin_layers == 1
             assert (b"l2norm_trt_major_version" in result.engine.data) == (step == "embedded")
     assert registry.get_creator(spec.FORWARD, "1", spec.DOMAIN).api_language.name == "CPP"
 
@@ -58,6 +59,24 @@ def test_opening_the_library_registers_it_and_it_can_still_be_loaded_and_embedde
         pytest.skip("TensorRT-RTX needs the headers of TensorRT 11")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         process.submit(_open_then_load_then_embed, library, tmp_path).result()
+
+
+def _has_creators(library):
+    """Loads it from memory and closes it, as TensorRT may do with an embedded plugin."""
+    with os.fdopen(os.memfd_create("plugin"), "wb", buffering=0) as file:
+        file.write(library.read_bytes())
+        loaded = ctypes.CDLL(name := f"/proc/self/fd/{file.fileno()}")
+        answer = name, hasattr(loaded, "getCreators")
+        _ctypes.dlclose(loaded._handle)
+    return answer
+
+
+@pytest.mark.skipif(not hosts.HEADERS, reason=hosts.NO_HEADERS)
+def test_a_later_library_of_the_same_name_is_not_taken_for_ours():
+    libraries = built() / "libl2norm_trt.so", built() / "libl2norm_cuda.so"
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        (name, first), (same_name, second) = process.map(_has_creators, libraries)
+    assert (name, first, second) == (same_name, True, False)
 
 
 @pytest.mark.parametrize(

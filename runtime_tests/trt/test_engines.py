@@ -5,6 +5,7 @@ import signal
 import struct
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -19,7 +20,7 @@ from l2norm.inputs import model_inputs
 from l2norm.native import cuda
 from l2norm.trt import building, installation, registration
 from l2norm.trt.profiles import Example, Profile, parse_shapes
-from l2norm.trt.routes import Route, Routes
+from l2norm.trt.routes import Route, model_for
 from runtime_tests import builds
 from runtime_tests.cli import running as cli
 from runtime_tests.cli.conftest import in_an_empty_folder  # noqa: F401
@@ -34,6 +35,12 @@ def save(op=spec.FORWARD, type_name="float32", shape=(2, 8), scale_shape=None, *
     model = operator_model(op, type_name, shape, spec.Attributes(**attributes), scale_shape)
     onnx.save(model, "site.onnx")
     return "site.onnx"
+
+
+def plugin_layers(built):
+    """We count them from our own plan, so the engine must bear that out."""
+    assert (spec.DOMAIN.encode() in built.engine.data) == bool(built.plugin_layers)
+    return built.plugin_layers
 
 
 def files():
@@ -60,7 +67,7 @@ def test_an_exported_site_is_one_plugin_layer_and_nothing_else(type_name, dim, d
     l2norm.export(Normalize(dim).eval(), (x,), "site.onnx", dynamic_shapes=dimensions)
     shapes = [(1, 16, 5, 1), x.shape, (8, 16, 5, 64)] if dynamic else [x.shape] * 3
     built = building.build("site.onnx", Profile(*({"x": shape} for shape in shapes)), True)
-    assert (built.engine.plugin_layers, len(built.engine.kernels)) == (1, 1)
+    assert (plugin_layers(built), len(built.engine.kernels)) == (1, 1)
     assert struct.pack("d", np.float32(1e-12)) in built.engine.data
     assert not built.reason.count("failed")
 
@@ -108,18 +115,34 @@ def test_a_whole_model_builds_with_the_plugin_and_without():
 def test_no_plugin_builds_standard_layers_although_the_plugin_is_registered(monkeypatch):
     trt.register()
     built = building.build(save(spec.SCALED_FORWARD, scale_shape=(8,)), STATIC, plugin=False)
-    assert built.engine.plugin_layers == 0
+    assert plugin_layers(built) == 0
     monkeypatch.setattr("l2norm.trt.running.register", pytest.fail)
     monkeypatch.setattr(cuda, "devices", list)
     with pytest.raises(L2NormError, match="no NVIDIA GPU"):
         trt.load_engine(built.engine.data)
 
 
+def test_the_plugin_is_counted_without_asking_the_bindings(monkeypatch):
+    """Those of 10.3 give None for each interface of a C++ plugin."""
+    plugin = SimpleNamespace(get_capability_interface=lambda capability: None)
+    monkeypatch.setattr(installation.tensorrt().IPluginV3Layer, "plugin", plugin)
+    assert cli.run_json("engine", save(), "-o", "x.engine", "--plugin")["plugin_layers"] == 1
+
+
+def test_a_builder_that_cannot_start_gives_tensorrts_cause(monkeypatch):
+    def fail(logger):
+        logger.log(logger.ERROR, "CUDA initialization failure with error: 35")
+        raise TypeError("pybind11::init(): factory function returned nullptr")
+
+    monkeypatch.setattr(installation.tensorrt(), "Builder", fail)
+    assert "CUDA initialization failure" in cli.error_of("engine", save(), "-o", "x.engine")
+
+
 def test_a_node_that_omits_every_attribute_is_still_a_plugin():
     model = onnx.load(save())
     del model.graph.node[0].attribute[:]
     onnx.save(model, "bare.onnx")
-    assert building.build("bare.onnx", STATIC, True).engine.plugin_layers == 1
+    assert plugin_layers(building.build("bare.onnx", STATIC, True)) == 1
 
 
 def test_loading_without_the_plugin_says_what_to_load():
@@ -212,7 +235,7 @@ def test_each_call_of_a_local_function_is_a_node_of_its_own(caplog):
     onnx.save(model, "calls.onnx")
     for plugin, route in (True, "the plugin"), (False, "standard layers"):
         built = building.build("calls.onnx", STATIC, plugin)
-        assert built.engine.plugin_layers == 2 * plugin
+        assert plugin_layers(built) == 2 * plugin
         assert {route: 2} in [attempt.routes for attempt in built.attempts]
     assert not caplog.text
     x = np.array([[3, 0], [4, 1]], np.float32)
@@ -235,7 +258,7 @@ def test_no_tensor_of_the_model_has_the_name_of_a_functions_input():
 
 def test_the_parser_gets_no_function_that_it_could_prefer_to_the_plugin():
     """As it would before 10.7."""
-    model = onnx.load_from_string(Routes(Path(save()), plugin=True).model([Route.PLUGIN]))
+    model = onnx.load_from_string(model_for(Path(save()), (Route.PLUGIN,)))
     assert ([node.op_type for node in model.graph.node], model.functions) == ([spec.FORWARD], [])
 
 
@@ -256,7 +279,7 @@ def test_a_plugin_that_is_missing_fails_the_build_only_if_it_was_asked_for():
 def test_a_released_file_builds(plugin, caplog):
     path = builds.ROOT / "runtime_tests" / "stored" / "v1" / "opset14_scaled.onnx"
     feeds = model_inputs(graph.load_model(path))
-    assert building.build(path, Example(feeds), plugin).engine.plugin_layers == plugin
+    assert plugin_layers(building.build(path, Example(feeds), plugin)) == plugin
     assert "not found in plugin node" not in caplog.text
 
 
@@ -289,6 +312,11 @@ def test_bad_flags_get_one_line(flags, cause):
     assert cause in cli.error_of("engine", save(shape=("batch", 8)), "-o", "x.engine", *flags)
 
 
+def test_unfuse_writes_one_form_at_a_time():
+    flags = "--tensorrt", "--lp-normalization"
+    assert "give either" in cli.error_of("unfuse", save(), "-o", "plain.onnx", *flags)
+
+
 def test_a_file_that_is_no_model_gets_one_line():
     Path("lfs.onnx").write_text("version https://git-lfs.github.com/spec/v1")
     assert "Git LFS" in cli.error_of("engine", "lfs.onnx", "-o", "x.engine")
@@ -306,7 +334,7 @@ def test_an_input_that_holds_a_shape_takes_its_values():
     path = cli.write_fused("shape.onnx", "r = Reshape(x, to)" + cli.chain("r", "y"), signature)
     feeds = {"x": np.ones(6, np.float32), "to": np.array([2, 3])}
     for profile in (Profile({}, {"x": (6,), "to": (2, 3)}, {}), Example(feeds)):
-        assert building.build(path, profile, True).engine.plugin_layers == 1
+        assert plugin_layers(building.build(path, profile, True)) == 1
 
 
 def test_ctrl_c_stops_the_build_and_writes_nothing(monkeypatch):

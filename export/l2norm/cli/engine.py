@@ -44,7 +44,7 @@ def engine(
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Build a TensorRT engine in which each fused node takes its best route.
+    """Build a TensorRT engine with standard layers and with the plugin, and keep the better.
 
     \b
     Examples:
@@ -65,7 +65,7 @@ def engine(
         built = build(model, profile, plugin, embed_plugin, on_progress=on_progress)
         staged.write_bytes(built.engine.data)
 
-    size, plugin_layers = len(built.engine.data), built.engine.plugin_layers
+    size, plugin_layers = len(built.engine.data), built.plugin_layers
     nodes, needs_plugin = sum(built.attempts[0].routes.values()), plugin_layers and not embed_plugin
     if as_json:
         print_json(
@@ -84,7 +84,7 @@ def engine(
     if not nodes:
         print_line("The file has no fused node. `l2norm fuse` makes them.")
         return
-    for number, text in enumerate(dict.fromkeys(map(_describe, built.attempts))):
+    for number, text in enumerate(map(_describe, built.attempts)):
         print_line(f"  {'Tried' if number else 'Chose'} {text}")
     if built.reason:
         print_line(built.reason)

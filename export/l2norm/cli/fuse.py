@@ -1,5 +1,7 @@
 """`l2norm inspect`, `fuse` and `unfuse`."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,8 +10,11 @@ import typer
 from l2norm.cli import options
 from l2norm.cli.output import progress
 from l2norm.cli.report import print_report
+from l2norm.errors import L2NormError
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from l2norm.graph import Report
 
 
@@ -62,7 +67,9 @@ def fuse(model: options.Model, output: options.Output, as_json: options.Json = F
     Example:
       l2norm fuse model.onnx -o fused.onnx
     """
-    print_report(_rewrite(model, output), "fused", as_json=as_json)
+    from l2norm.graph import fuse_model
+
+    print_report(_rewrite(model, output, fuse_model), "fused", as_json=as_json)
 
 
 def unfuse(
@@ -76,6 +83,14 @@ def unfuse(
             "accelerators such as QNN. It has no epsilon, so each that is dropped is listed.",
         ),
     ] = False,
+    tensorrt: Annotated[
+        bool,
+        typer.Option(
+            "--tensorrt",
+            help="Write the standard layers that `l2norm engine` uses, for trtexec and for "
+            "ONNX Runtime's TensorRT providers.",
+        ),
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Replace each fused node with standard operators.
@@ -86,19 +101,26 @@ def unfuse(
     Examples:
       l2norm unfuse fused.onnx -o plain.onnx
       l2norm unfuse fused.onnx -o phone.onnx --lp-normalization
+      l2norm unfuse fused.onnx -o standard.onnx --tensorrt
     """
-    report = _rewrite(model, output, undo=True, lp_normalization=lp_normalization)
+    from l2norm.graph import unfuse_model
+    from l2norm.trt.routes import to_standard_layers
+
+    if tensorrt and lp_normalization:
+        raise L2NormError("give either --tensorrt or --lp-normalization")
+    plain = partial(unfuse_model, lp_normalization=lp_normalization)
+    report = _rewrite(model, output, to_standard_layers if tensorrt else plain)
     action = "written as LpNormalization" if lp_normalization else "unfused"
     print_report(report, action, f"not {action}", as_json=as_json)
 
 
-def _rewrite(source: Path, target: Path, *, undo: bool = False, **settings: bool) -> "Report":
+def _rewrite(source: Path, target: Path, change: "Callable[[ir.Model], Report]") -> "Report":
     with progress(f"Reading {source}") as step:
         from l2norm import graph
 
         model = graph.load_model(source)
         step("Finding normalisations")
-        report = graph.unfuse_model(model, **settings) if undo else graph.fuse_model(model)
+        report = change(model)
         step(f"Writing {target}")
         graph.save_model(model, target)
     return report

@@ -6,6 +6,7 @@ no library, the function's standard ops stay on the GPU.
 """
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from l2norm.native import cuda, find_library
@@ -13,6 +14,7 @@ from l2norm.native import cuda, find_library
 Providers = Sequence[str | tuple[str, dict[Any, Any]]]
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+TENSORRT = frozenset({"TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider"})
 CPU_LIBRARY, CUDA_LIBRARY = "l2norm_ort", "l2norm_ort_cuda"
 
 _IN_HOST_MEMORY = {
@@ -22,6 +24,16 @@ _IN_HOST_MEMORY = {
 _BUNDLED = {"CoreMLExecutionProvider", "TensorrtExecutionProvider"}
 
 
+def names_of(providers: Providers) -> list[str]:
+    return [provider if isinstance(provider, str) else provider[0] for provider in providers]
+
+
+def accelerators(providers: Providers, available: Sequence[str]) -> list[str]:
+    """Those that may get a node, in order. The CPU provider leaves none to those after it."""
+    names = takewhile(CPU.__ne__, names_of(providers))
+    return [name for name in names if name in available and name not in _IN_HOST_MEMORY]
+
+
 def library_for(providers: Providers | None, available: Sequence[str]) -> str | None:
     """`providers` is None if the session may use any that is available."""
     if providers is None:
@@ -29,12 +41,7 @@ def library_for(providers: Providers | None, available: Sequence[str]) -> str | 
         # library, which holds CPU kernels too, suits only if there is no other.
         candidates = set(available) - _BUNDLED - {CPU}
         providers = sorted(candidates, key=lambda name: name == CUDA)
-    for provider in providers:
-        name = provider if isinstance(provider, str) else provider[0]
-        if name == CPU:
-            break
-        if name in _IN_HOST_MEMORY or name not in available:
-            continue
+    for name in accelerators(providers, available):
         if name != CUDA:
             return None
         if (obstacle := cuda.why_unavailable_to_a_child()) != cuda.NO_GPU:

@@ -30,6 +30,8 @@ class Attempt(NamedTuple):
 
 class Built(NamedTuple):
     engine: Engine
+    # From the plan, since the bindings of 10.3 cannot tell whose a C++ plugin is.
+    plugin_layers: int
     reason: str
     attempts: list[Attempt]  # the chosen one first
 
@@ -44,7 +46,7 @@ def build_engine(
     embed_plugin: bool = False,
     configure: Callable[[Any], object] | None = None,
 ) -> bytes:
-    """A strongly typed engine, in which our nodes are plugin layers where that is better.
+    """A strongly typed engine, in which our nodes are plugin layers if that is better.
 
     Dynamic inputs need `opt_shapes`, to which `min_shapes` and `max_shapes` default. `plugin=True`
     makes every node that has a plugin use it. With `plugin=False` none does, and the engine needs
@@ -69,12 +71,9 @@ def runner_for(path: str | os.PathLike[str], feeds: Feeds, *, plugin: bool | Non
 def with_standard_layers(model: "onnx.ModelProto") -> "onnx.ModelProto":
     """A copy in which our nodes are written as for an engine without the plugin, for `trtexec`."""
     from l2norm import graph
-    from l2norm.graph.opset import without_calls
-    from l2norm.graph.unfusion import expand_nodes
-    from l2norm.trt.standard_layers import StandardLayers
+    from l2norm.trt.routes import to_standard_layers
 
-    working = without_calls(graph.from_proto(model))
-    expand_nodes(working, lambda _: StandardLayers)
+    to_standard_layers(working := graph.from_proto(model))
     return graph.to_proto(working)
 
 
@@ -88,8 +87,8 @@ def build(
 ) -> Built:
     """As `build_engine`, with progress and an account of the choice."""
     from l2norm import graph
-    from l2norm.trt.choice import Plan, Search
-    from l2norm.trt.routes import Routes
+    from l2norm.trt.choice import Choice
+    from l2norm.trt.routes import Plan, model_for, plans
 
     _check_request(plugin, embed_plugin)
     path, plugin = Path(path), embed_plugin or plugin
@@ -97,7 +96,6 @@ def build(
     operators = {node.op_type for node in graph.our_nodes(graph.load_model(path))}
     if embed_plugin and not library_fits():
         raise L2NormError(f"embedding needs the C++ plugin for this TensorRT. {LIBRARY_REMEDY}")
-    routes = Routes(path, plugin)
     timing_cache = None
 
     def configure_all(config: Any) -> None:
@@ -120,23 +118,21 @@ def build(
             if not plugin and cuda.devices() and (obstacle := cuda.why_unavailable()):
                 raise L2NormError(obstacle)
             register()
-        return compile_model(routes.model(plan), path, profile, configure_all)
+        return compile_model(model_for(path, plan), path, profile, configure_all)
 
-    search = Search(routes.options, build_plan)
     with each_warning_once():
-        chosen, engine = search.run()
+        choice = Choice(plans(path, plugin), build_plan)
     attempts = [
-        Attempt(
-            dict(Counter(route.value for route in routes.of_nodes(plan)).most_common()), *figures
-        )
-        for plan, figures in sorted(search.trials.items(), key=lambda item: item[0] != chosen)
+        Attempt(dict(Counter(route.value for route in plan).most_common()), *figures)
+        for plan, figures in sorted(choice.trials.items(), key=lambda item: item[0] != choice.plan)
     ]
-    reason = search.reason(chosen)
+    reason = choice.reason()
     if plugin is not False and (without := sorted(operators.difference(spec.CUDA_OPERATORS))):
         reason += f" {' and '.join(without)} has no plugin."
     if plugin is not None:
         reason = f"The plugin was {'asked for' if plugin else 'ruled out'}. {reason.strip()}"
-    return Built(engine, reason.strip(), attempts)
+    plugin_layers = sum(route.is_plugin for route in choice.plan)
+    return Built(choice.engine, plugin_layers, reason.strip(), attempts)
 
 
 def _check_request(plugin: bool | None, embed_plugin: bool) -> None:

@@ -67,6 +67,8 @@ def why_unavailable(*, plugin: bool = True) -> str | None:
     """Why engines, with or without our plugin, cannot be built and run here. None if they can."""
     if _module_name() in (None, "tensorrt_lean"):
         return "TensorRT is not installed"
-    if plugin:
-        return cuda.why_unavailable()
-    return None if cuda.devices() else cuda.NO_GPU
+    if not cuda.devices():
+        return cuda.NO_GPU
+    if not find_spec("polygraphy"):
+        return "polygraphy, which runs engines, is not installed"
+    return cuda.why_unavailable() if plugin else None

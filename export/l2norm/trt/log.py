@@ -63,6 +63,10 @@ def checking(failure: str) -> Iterator[Callable[[Any], Any]]:
     _listeners[checked] = errors
     try:
         yield checked
+    except TypeError as error:
+        if "returned nullptr" not in str(error):  # So a builder or a runtime fails to start.
+            raise
+        checked(None)
     finally:
         del _listeners[checked]
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.trt.installation import is_rtx, tensorrt
 from l2norm.trt.log import checking, listing_kernels, logger
@@ -17,7 +16,6 @@ OnProgress = Callable[[str, int, int], bool]
 
 class Engine(NamedTuple):
     data: bytes
-    plugin_layers: int
     kernels: list[str]  # empty if TensorRT did not list them
     usual_shapes: Shapes
 
@@ -40,7 +38,7 @@ def compile_model(
             config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
         configure(config)
         data = bytes(checked(builder.build_serialized_network(network, config)))
-        return Engine(data, sum(map(_is_ours, network)), kernels, usual_shapes)
+        return Engine(data, kernels, usual_shapes)
 
 
 def _first_error(parser: Any) -> str:
@@ -50,15 +48,6 @@ def _first_error(parser: Any) -> str:
     error = parser.get_error(0)
     node = f"{error.node_operator()} node {error.node_name()!r}: " if error.node() >= 0 else ""
     return f"{node}{error.code().name} ({error.desc()})"
-
-
-def _is_ours(layer: Any) -> bool:
-    trt = tensorrt()
-    if layer.type != trt.LayerType.PLUGIN_V3:
-        return False
-    layer.__class__ = trt.IPluginV3Layer
-    core = layer.plugin.get_capability_interface(trt.PluginCapabilityType.CORE)
-    return core.plugin_namespace == spec.DOMAIN
 
 
 def progress_monitor(on_progress: OnProgress) -> Any:

@@ -1,6 +1,5 @@
 """The ways in which a node can enter TensorRT, and the model that a choice among them gives."""
 
-from collections.abc import Hashable, Sequence
 from enum import Enum
 from pathlib import Path
 
@@ -32,57 +31,56 @@ class Route(Enum):
 
 _FORMS = {Route.STANDARD: StandardLayers, Route.THREE_SUMS: ThreeSums}
 
+Plan = tuple[Route, ...]  # the route of each of our nodes
 
-class Routes:
-    """Sorts a file's nodes into kinds. Nodes of a kind, as in repeated blocks, share a route.
+
+def to_standard_layers(model: ir.Model) -> graph.Report:
+    """Write each of our nodes as standard layers, in place."""
+    return expand_nodes(without_calls(model), lambda _: StandardLayers)
+
+
+def plans(path: Path, plugin: bool | None) -> list[Plan]:
+    """At most one for each route, in their order. A node that cannot take it takes the nearest.
 
     `plugin` is as for `build_engine`. An operator with no CUDA kernel always takes standard layers.
     """
+    options = [_routes(node, plugin) for node in graph.our_nodes(_load(path))]
+    each = (tuple(_nearest(route, routes) for routes in options) for route in Route)
+    return list(dict.fromkeys(each))
 
-    def __init__(self, path: Path, plugin: bool | None) -> None:
-        self._path = path
-        self._kinds: list[int] = []  # of each node
-        self.options: list[list[Route]] = []  # of each kind
-        numbers: dict[Hashable, int] = {}
-        for node in graph.our_nodes(self._load()):
-            self._kinds.append(number := numbers.setdefault(_kind(node), len(numbers)))
-            if number == len(self.options):
-                may_be_plugin = plugin is not False and node.op_type in spec.CUDA_OPERATORS
-                routes = _plugin_routes(node) if may_be_plugin else []
-                is_forced = plugin and may_be_plugin
-                self.options.append(routes if is_forced else _standard_routes(node) + routes)
 
-    def of_nodes(self, plan: Sequence[Route]) -> list[Route]:
-        """From a route for each kind to a route for each node."""
-        return [plan[kind] for kind in self._kinds]
+def model_for(path: Path, plan: Plan) -> bytes:
+    """Without its external weights, and without our functions.
 
-    def model(self, plan: Sequence[Route]) -> bytes:
-        """Without its external weights, and without our functions.
+    So a node that stays is a plugin layer or an error. Before 10.7, its function would win.
+    """
+    model = _load(path)
+    for node, route in zip(graph.our_nodes(model), plan, strict=True):
+        complete_attributes(node)  # The parser warns of each that a plugin's node omits.
+        namespace = CHANNELS_LAST_NAMESPACE if route is Route.CHANNELS_LAST else spec.DOMAIN
+        node.attributes.add(ir.AttrString("plugin_namespace", namespace))
+    forms = map(_FORMS.get, plan)
+    expand_nodes(model, lambda _: next(forms))
+    return ir.to_proto(model).SerializeToString()
 
-        So a node that stays is a plugin layer or an error. Before 10.7, its function would win.
-        """
-        model = self._load()
-        forms = map(_FORMS.get, self.of_nodes(plan))
-        for node, route in zip(graph.our_nodes(model), self.of_nodes(plan), strict=True):
-            complete_attributes(node)  # The parser warns of each that a plugin's node omits.
-            namespace = CHANNELS_LAST_NAMESPACE if route is Route.CHANNELS_LAST else spec.DOMAIN
-            node.attributes.add(ir.AttrString("plugin_namespace", namespace))
-        expand_nodes(model, lambda _: next(forms))
-        return ir.to_proto(model).SerializeToString()
 
-    def _load(self) -> ir.Model:
-        return without_calls(ir.load(self._path, format="protobuf"))
+def _load(path: Path) -> ir.Model:
+    return without_calls(ir.load(path, format="protobuf"))
+
+
+def _nearest(route: Route, routes: list[Route]) -> Route:
+    plainer = Route.PLUGIN if route.is_plugin else Route.STANDARD
+    return next(each for each in (route, plainer, *routes) if each in routes)
+
+
+def _routes(node: ir.Node, plugin: bool | None) -> list[Route]:
+    if plugin is False or node.op_type not in spec.CUDA_OPERATORS:
+        return _standard_routes(node)
+    return _plugin_routes(node) if plugin else _standard_routes(node) + _plugin_routes(node)
 
 
 def _shape(node: ir.Node) -> ir.Shape | None:
     return next((v.shape for v in (*node.inputs[:1], *node.outputs[:1]) if v and v.shape), None)
-
-
-def _kind(node: ir.Node) -> Hashable:
-    """What decides how TensorRT fuses a node: the node itself, its shape and its neighbours."""
-    before = (value.producer() for value in node.inputs[:1] if value)
-    neighbours = tuple(other and other.op_type for other in (*before, *node.successors()))
-    return node.op_type, node_dtype(node), read_attributes(node).axes, str(_shape(node)), neighbours
 
 
 def _standard_routes(node: ir.Node) -> list[Route]:

@@ -1,8 +1,9 @@
 """Loading an engine, and running it on NumPy arrays."""
 
-import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,9 @@ import ml_dtypes
 import numpy as np
 
 from l2norm import spec
-from l2norm.errors import L2NormError
+from l2norm.errors import L2NormError, needs_extra
 from l2norm.native import cuda
-from l2norm.trt.installation import tensorrt
+from l2norm.trt.installation import is_rtx, tensorrt
 from l2norm.trt.log import checking, logger
 from l2norm.trt.registration import register, register_standard_plugins
 
@@ -48,19 +49,20 @@ def load_engine(engine: bytes | str | os.PathLike[str], *, allow_host_code: bool
 
 
 class Runner:
-    """Runs an engine on one stream. For checks and timings, not for serving."""
+    """Polygraphy's runner, with bfloat16 added. For checks and timings, not for serving."""
 
     def __init__(self, engine: Any) -> None:
-        from l2norm.trt.memory import Stream
+        with needs_extra("tensorrt"):
+            from polygraphy import config
+        config.USE_TENSORRT_RTX = is_rtx()  # Its back end reads this when it is first imported.
+        from polygraphy.backend.trt import TrtRunner
 
-        self.engine, self.stream = engine, Stream()
+        self.engine, self._runner = engine, TrtRunner(engine)
         names = map(engine.get_tensor_name, range(engine.num_io_tensors))
-        modes = {name: engine.get_tensor_mode(name).name for name in names}
-        self.inputs = [name for name, mode in modes.items() if mode == "INPUT"]
-        self.outputs = [name for name, mode in modes.items() if mode == "OUTPUT"]
-        with checking("TensorRT cannot run the engine") as checked:
-            self.context = checked(engine.create_execution_context())
-        self.storage: dict[str, Any] = {}
+        self.inputs = [name for name in names if engine.get_tensor_mode(name).name == "INPUT"]
+        with _failing("TensorRT cannot run the engine"):
+            self._runner.activate()
+        weakref.finalize(self, _release, self._runner)
 
     def example(self, usual: Mapping[str, Sequence[int]]) -> Feeds:
         """Inputs to time it on, from each one's shape, or its values if it holds a shape."""
@@ -76,45 +78,53 @@ class Runner:
 
     def run(self, feeds: Feeds) -> dict[str, np.ndarray]:
         """The outputs by name."""
-        self.bind(feeds)()
-        results = {}
-        for name in self.outputs:
-            results[name] = np.empty(tuple(self.context.get_tensor_shape(name)), self._dtype(name))
-            self.storage[name].read_into(results[name])
-        return results
+        from polygraphy.common import FormattedArray
 
-    def bind(self, feeds: Feeds) -> Callable[[], None]:
-        """Copy the inputs to the GPU. Until the next `bind`, the result runs the engine on them."""
         if missing := [name for name in self.inputs if name not in feeds]:
             raise L2NormError(f"the engine needs the inputs {missing}")
-        with checking("the inputs do not fit the engine") as checked:
-            for name in self.inputs:
-                array = np.array(feeds[name], self._dtype(name), order="C")
-                checked(self.context.set_input_shape(name, array.shape))
-                if self.engine.get_tensor_location(name).name == "HOST":
-                    self.storage[name] = array
-                    self.context.set_tensor_address(name, array.ctypes.data)
-                else:
-                    self._allocate(name, array.nbytes).write(array)
-            for name in self.outputs:
-                shape = tuple(self.context.get_tensor_shape(name))
-                if min(shape, default=0) < 0:
-                    raise L2NormError(f"the shape of the output {name!r} depends on the data")
-                self._allocate(name, math.prod(shape) * self._dtype(name).itemsize)
+        # As bytes, since Polygraphy has no NumPy bfloat16. TensorRT may point into them later.
+        arrays = {name: np.array(feeds[name], self._dtype(name), order="C") for name in self.inputs}
+        self._feeds = {
+            name: FormattedArray(array.reshape(-1).view(np.uint8), array.shape)
+            for name, array in arrays.items()
+        }
+        with _failing("the engine cannot run on these inputs"):
+            outputs = self._runner.infer(self._feeds, check_inputs=False, return_raw_buffers=True)
+        return {
+            name: output.array.view(self._dtype(name)).reshape(output.shape).copy()
+            for name, output in outputs.items()
+        }
+
+    def bind(self, feeds: Feeds) -> Callable[[], None]:
+        """Run once. Until the next run, the result runs again on the inputs that are on the GPU."""
+        self.run(feeds)
         return self._execute
 
     def _execute(self) -> None:
         with checking("TensorRT cannot run the engine") as checked:
-            checked(self.context.execute_async_v3(self.stream.handle))
-        self.stream.synchronize()
-
-    def _allocate(self, name: str, size: int) -> Any:
-        from l2norm.trt.memory import Buffer
-
-        self.storage[name] = buffer = Buffer(size)
-        self.context.set_tensor_address(name, buffer.address)
-        return buffer
+            checked(self._runner.context.execute_async_v3(self._runner.stream.ptr))
+        self._runner.stream.synchronize()
 
     def _dtype(self, name: str) -> np.dtype:
         trt, dtype = tensorrt(), self.engine.get_tensor_dtype(name)
         return np.dtype(ml_dtypes.bfloat16 if dtype == trt.bfloat16 else trt.nptype(dtype))
+
+
+@contextmanager
+def _failing(failure: str) -> Iterator[None]:
+    """Polygraphy prints its errors unless it is silenced, and raises OSError without libcudart."""
+    from polygraphy.exception import PolygraphyException
+    from polygraphy.logger import G_LOGGER
+
+    with checking(failure) as checked, G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1):
+        try:
+            yield
+        except (PolygraphyException, OSError) as error:
+            logger().log(tensorrt().ILogger.ERROR, str(error))
+            checked(None)
+
+
+def _release(runner: Any) -> None:
+    for buffer in runner.output_allocator.buffers.values():  # `deactivate` leaves these.
+        buffer.free()
+    runner.deactivate()

@@ -22,6 +22,21 @@ if(NOT "$ENV{TENSORRT_INCLUDE_DIR}" STREQUAL "")
   target_link_libraries(emulated_trt PRIVATE emulated)
 endif()
 
+# stand_ins.py completes this with the functions that need do nothing.
+add_library(stand_ins STATIC cuda_stand_in.cc tensorrt_stand_in.cc)
+target_compile_options(stand_ins PRIVATE -fPIC -fno-sanitize=all)  # so that any process loads it
+
+if(ONNXRUNTIME_INCLUDE_DIR)
+  file(GLOB adapter_sources CONFIGURE_DEPENDS ${plugin}/onnxruntime/*.cc)
+  list(FILTER adapter_sources EXCLUDE REGEX "/(cpu_[a-z_]+|l2norm_ort)[.]cc$")
+  add_library(emulated_ort SHARED ${adapter_sources} cpu_device.cc)
+  target_include_directories(emulated_ort SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})
+  target_compile_definitions(emulated_ort PRIVATE L2NORM_BUILDS_GRADIENT=1 L2NORM_BUILDS_COSINE=1
+    L2NORM_BUILDS_TYPES=L2NORM_FLOAT32,L2NORM_FLOAT64,L2NORM_FLOAT16,L2NORM_BFLOAT16)
+  target_link_libraries(emulated_ort PRIVATE emulated)
+  target_link_options(emulated_ort PRIVATE LINKER:--no-undefined)
+endif()
+
 execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libasan.so OUTPUT_VARIABLE asan)
 execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libstdc++.so OUTPUT_VARIABLE stdcxx)
 file(WRITE ${CMAKE_BINARY_DIR}/preload.txt "${asan}${stdcxx}")

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from l2norm import native, ort
 from l2norm.native import cuda
 from l2norm.ort.providers import CUDA, CUDA_LIBRARY
-from runtime_tests.cuda import calls, emulation
+from runtime_tests.cuda import calls, emulation, stand_ins
 from runtime_tests.parity.backends import Backend, onnx_file, pytorch
 
 
@@ -97,4 +97,18 @@ class CudaProvider(onnx_file.OnnxRuntime):
         return ort.session(model, options, [CUDA])
 
 
-BACKENDS = [Emulated(), Cuda(), TorchCuda(), CudaProvider()]
+class CudaProviderOverStandIns(onnx_file.OnnxFile):
+    name = "ONNX Runtime, CUDA provider over stand-ins"
+    directions = Backend.directions
+    case_count = 3  # with no scale, with one, and with one for each position
+
+    def unavailable(self):
+        return emulation.unavailable() if emulation.ONNXRUNTIME_GPU else stand_ins.NO_WHEEL
+
+    def load(self, model, case):
+        from runtime_tests.cuda.provider_calls import run_on_the_gpu
+
+        return partial(stand_ins.machine("cuda").run, run_on_the_gpu, model.SerializeToString())
+
+
+BACKENDS = [Emulated(), Cuda(), TorchCuda(), CudaProvider(), CudaProviderOverStandIns()]
