@@ -136,3 +136,10 @@ def test_without_tensorrts_libraries_the_cuda_provider_gets_the_kernel(providers
     assert list(opened.providers) == [CUDA, CPU]
     assert opened.providers[CUDA]["device_id"] == "1"
     assert spec.FORWARD in opened.nodes
+
+
+def test_options_that_name_only_cuda_get_the_kernel():
+    """We cannot read those names, so TensorRT is assumed until the session shows otherwise."""
+    opened = on("tensorrt", write_head(), [CUDA], in_options=True)
+    assert list(opened.providers) == [CUDA, CPU]
+    assert spec.FORWARD in opened.nodes
