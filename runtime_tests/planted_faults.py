@@ -58,8 +58,8 @@ FAULTS = {
     ),
     "all pairs that pass 1": (
         "plugin/cpu/simd/pairwise_strips.h",
-        "Clamped(run[r][s])",
-        "run[r][s]",
+        "WithinOne(run[r][s] * inverses)",
+        "run[r][s] * inverses",
     ),
     "the host's float mode": ("plugin/cpu/processor.cc", "WriteMode(kDefaultMode);", "ReadMode();"),
     "a fallback that drops an epsilon": (

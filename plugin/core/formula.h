@@ -64,21 +64,16 @@ class RowFormula {
   Real denominator_;
 };
 
-// Rounding must not carry a cosine past 1, where Acos gives NaN.
-template <class Math, class Real = typename Math::Real>
-Real WithinOne(Real cosine) {
-  const Real high = Math::Constant(1);
-  const Real low = Math::Constant(-1);
-  return Math::Select(high < cosine, high, Math::Select(cosine < low, low, cosine));
-}
-
-// CosineSimilarity, from the two rows' d.
+// CosineSimilarity, from the two rows' d. Rounding must not carry it past 1, where Acos gives NaN.
 template <class Math, class Real = typename Math::Real>
 Real Cosine(Real dot, Real a_denominator, Real b_denominator, Real min_product) {
   const Real zero = Math::Constant(0);
+  const Real high = Math::Constant(1);
+  const Real low = Math::Constant(-1);
   const Real product = a_denominator * b_denominator;
   const Real denominator = Math::Select(product < min_product, min_product, product);
-  return WithinOne<Math>(Math::Select(denominator == zero, zero, dot / denominator));
+  const Real cosine = Math::Select(denominator == zero, zero, dot / denominator);
+  return Math::Select(high < cosine, high, Math::Select(cosine < low, low, cosine));
 }
 
 // The epsilons of a row that was multiplied by 2^exponent to keep its squares in range.

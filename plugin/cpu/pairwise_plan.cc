@@ -11,7 +11,7 @@ void AxisGroup::Prepend(int64_t extent, Offsets strides) {
   count_ *= extent;
 }
 
-Offsets AxisGroup::Advanced(Offsets start, int64_t index) const {
+Offsets AxisGroup::Walk(Offsets start, int64_t index) const {
   for (auto axis = axes_.begin(); index != 0; ++axis) {
     const int64_t outer = index < axis->extent ? 0 : index / axis->extent;
     const int64_t position = index - outer * axis->extent;

@@ -24,13 +24,17 @@ class AxisGroup {
 
   void Prepend(int64_t extent, Offsets strides);
   int64_t count() const { return count_; }
-  Offsets Advanced(Offsets start, int64_t index) const;
+  Offsets Advanced(Offsets start, int64_t index) const {
+    return index == 0 ? start : Walk(start, index);
+  }
 
  private:
   struct Axis {
     int64_t extent;
     Offsets strides;
   };
+
+  Offsets Walk(Offsets start, int64_t index) const;
 
   std::vector<Axis> axes_;  // last first
   int64_t count_ = 1;

@@ -2,6 +2,7 @@
 // formula. The order of every sum follows from the shape alone, so threads do not change a bit.
 #include <array>
 #include <memory>
+#include <utility>
 
 #include "cpu/careful_row.h"
 #include "cpu/simd/convert.h"
@@ -15,9 +16,9 @@ namespace {
 
 // A block lies along the result's last axis. kAcross: its rows lie side by side, as in columns.h.
 // kQuery: B is broadcast along that axis, so one row of it serves the whole block.
-// The loops read A as a Table, and take B and C as T. A tensor of another type goes through a
-// buffer, one block at a time.
-template <class T, bool kAcross, bool kQuery, class Table = T>
+// Where the inputs' types differ, T is the working type. A tensor of another type goes through a
+// buffer, one block at a time, except that a search reads a compact table as it lies.
+template <class T, bool kAcross, bool kQuery>
 class CosineKernel {
  public:
   explicit CosineKernel(const CosineCall& call)
@@ -45,11 +46,11 @@ class CosineKernel {
   using Io = Lanes<T>;
   using Work = typename Io::Work;
   using Element = Unaligned<T>;
-  using TableElement = Unaligned<Table>;
   static constexpr bool kIsDouble = std::is_same_v<T, double>;
-  static constexpr int64_t kInputBytes = sizeof(Table) + (kQuery ? 0 : sizeof(T));
+  static constexpr int64_t kInputBytes = sizeof(T) * (kQuery ? 1 : 2);
   static constexpr int64_t kMaxRows = kAcross ? 512 : 128;
-  static constexpr int64_t kAhead = 4096 / sizeof(Table);  // of a contiguous read, to prefetch
+  static constexpr int64_t kAheadBytes = 4096;  // of a contiguous read, to prefetch
+  static constexpr bool kTakesCompact = std::is_same_v<T, float> && kQuery && !kAcross;
   static constexpr int64_t kSegmentLength = kAcross ? 128 : 1 << 15;
   using Sums = BlockSums<kMaxRows, 3>;
 
@@ -60,12 +61,13 @@ class CosineKernel {
   static constexpr double kLargest = kLargestSquares<Work>;
 
   struct Block {
-    const TableElement* a;
+    const Element* a;
     const Element* b;
     Element* c;
     int64_t a_step;
     int64_t b_step;
     int64_t count;
+    const void* compact_a;  // in place of `a`
   };
 
   // Holds a block's part of each tensor that the loops cannot take as it lies.
@@ -73,17 +75,22 @@ class CosineKernel {
    public:
     explicit Stage(const CosineKernel& kernel)
         : plan_(kernel.plan_),
-          a_(std::is_same_v<Table, T> && IsStaged(plan_.a_type) ? Size(kernel, false) : 0),
+          a_(IsStaged(plan_.a_type) ? Size(kernel, false) : 0),
           b_(IsStaged(plan_.b_type) ? Size(kernel, kQuery) : 0) {}
 
     Block Open(const void* a, const void* b, void* c, int64_t count) {
       result_ = c;
-      Block block{nullptr, nullptr, nullptr, plan_.a_step, plan_.b_step, count};
-      block.a = static_cast<const TableElement*>(Read(a, plan_.a_type, count, a_, block.a_step));
-      block.b =
-          static_cast<const Element*>(Read(b, plan_.b_type, kQuery ? 1 : count, b_, block.b_step));
+      Block block{nullptr, nullptr, nullptr, plan_.a_step, plan_.b_step, count, a};
+      if (!kTakesCompact || !IsStaged(plan_.a_type) || IsShort(plan_.length)) ReadA(block);
+      block.b = Read(b, plan_.b_type, kQuery ? 1 : count, b_, block.b_step);
       block.c = static_cast<Element*>(IsStaged(plan_.type) ? c_ : c);
       return block;
+    }
+
+    void ReadA(Block& block) const {
+      if (block.compact_a == nullptr) return;
+      block.a = Read(std::exchange(block.compact_a, nullptr), plan_.a_type, block.count, a_,
+                     block.a_step);
     }
 
     void Close(const Block& block) const {
@@ -98,16 +105,16 @@ class CosineKernel {
       return (is_query ? 1 : rows) * kernel.plan_.length;
     }
 
-    const void* Read(const void* from, int32_t type, int64_t rows, const Buffer<Work>& buffer,
-                     int64_t& step) const {
-      if (buffer.get() == nullptr) return from;
+    const Element* Read(const void* from, int32_t type, int64_t rows, const Buffer<Work>& buffer,
+                        int64_t& step) const {
+      if (buffer.get() == nullptr) return static_cast<const Element*>(from);
       if (step == 1) {
         WidenRows<Work>({1, rows * plan_.length, 0, 0}, type, from, buffer.get());
       } else {
         WidenRows<Work>({plan_.length, rows, step, rows}, type, from, buffer.get());
         step = rows;
       }
-      return buffer.get();
+      return reinterpret_cast<const Element*>(buffer.get());
     }
 
     const CosinePlan& plan_;
@@ -116,6 +123,10 @@ class CosineKernel {
     Work c_[kMaxRows];
     void* result_ = nullptr;
   };
+
+  static constexpr bool IsShort(int64_t length) {
+    return !kIsDouble && length <= kTerms / 2 * Io::kCount;
+  }
 
   // Equal parts of the last axis. Contiguous blocks are small enough to share out evenly.
   static int64_t BlockWidth(const CosinePlan& plan) {
@@ -151,8 +162,7 @@ class CosineKernel {
         Measure(block, segment, segments_ == 1 ? sums : part);
         if (segments_ > 1) MergeSegment<Work>(segment, block.count, part, sums);
       }
-      Finish(block, sums);
-      stage.Close(block);
+      Finish(block, sums, stage);
     }
   }
 
@@ -167,8 +177,7 @@ class CosineKernel {
       for (int64_t segment = 0; segment < segments_; ++segment) {
         MergeSegment<Work>(segment, block.count, parts[segment], sums);
       }
-      Finish(block, sums);
-      stage.Close(block);
+      Finish(block, sums, stage);
     }
   }
 
@@ -182,8 +191,21 @@ class CosineKernel {
         hn::Store(squares, kWide, sums.of[kOtherSquares].sum + row);
       }
     }
+    if constexpr (kTakesCompact) {
+      if (block.compact_a != nullptr) return MeasureCompact(block, begin, end, sums);
+    }
     Sum<kQuery ? 2 : 3>(block.a, block.a_step, block.b, block.b_step, block.count, begin, end,
                         sums);
+  }
+
+  HWY_NOINLINE void MeasureCompact(const Block& block, int64_t begin, int64_t end,
+                                   Sums& sums) const {
+    WithInputType(plan_.a_type, [&](auto element) {
+      if constexpr (sizeof(element) < sizeof(T)) {
+        const auto* a = static_cast<const Unaligned<decltype(element)>*>(block.compact_a);
+        Sum<2>(a, 1, block.b, 1, block.count, begin, end, sums);
+      }
+    });
   }
 
   // The first kMoments sums of each row, over positions [begin, end).
@@ -225,13 +247,13 @@ class CosineKernel {
               const auto accumulate = [&](auto& chain, int64_t row, int64_t position,
                                           auto extent) L2NORM_INLINE_LAMBDA {
                 const int64_t at = (first + row) * length + position;
-                Prefetch<kL1>(a_rows, at + kAhead);
+                Prefetch<kL1>(a_rows, at + kAheadBytes / sizeof(A));
                 add(chain, Lanes<A>::Load(a_rows + at, extent), [&]() L2NORM_INLINE_LAMBDA {
-                  if constexpr (!kQuery) Prefetch<kL1>(b_rows, at + kAhead);
+                  if constexpr (!kQuery) Prefetch<kL1>(b_rows, at + kAheadBytes / sizeof(T));
                   return Io::Load(b_rows + (kQuery ? position : at), extent);
                 });
               };
-              if (!kIsDouble && length <= kTerms / 2 * Io::kCount)
+              if (std::is_same_v<A, T> && IsShort(length))
                 return Loops::Abreast(rows, length, accumulate);
               const bool is_whole = length <= kSegmentLength;  // known when the length is
               return Loops::InTurn(rows, is_whole ? 0 : begin, is_whole ? length : end, accumulate);
@@ -240,7 +262,7 @@ class CosineKernel {
     }
   }
 
-  HWY_NOINLINE void Finish(const Block& block, Sums& sums) const {
+  HWY_NOINLINE void Finish(Block block, Sums& sums, const Stage& stage) const {
     constexpr auto kOf = WideMath::Constant;
     const auto& [sum_epsilon, min_norm, norm_epsilon] = plan_.epsilons;
     const Epsilons<Wide> epsilons{kOf(sum_epsilon), kOf(min_norm), kOf(norm_epsilon)};
@@ -264,7 +286,11 @@ class CosineKernel {
     Io::ForEach(0, block.count, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
       Io::Store(Lanes<Work>::Load(results + row, extent), block.c + row, extent);
     });
-    if (doubtful.count > 0) Redo(block, doubtful, sums);
+    if (doubtful.count > 0) {
+      stage.ReadA(block);
+      Redo(block, doubtful, sums);
+    }
+    stage.Close(block);
   }
 
   HWY_NOINLINE void Redo(const Block block, DoubtfulRows<kMaxRows>& doubtful, Sums& sums) const {
@@ -272,7 +298,7 @@ class CosineKernel {
     int64_t count = 0;
     for (int64_t i = 0; i < doubtful.count; ++i) {
       const int64_t row = doubtful.rows[i];
-      const TableElement* a = block.a + row * last.a_stride;
+      const Element* a = block.a + row * last.a_stride;
       const Element* b = block.b + row * last.b_stride;
       const double a_squares = sums.of[kSquares].sum[row];
       const double b_squares = sums.of[kOtherSquares].sum[row];
@@ -338,24 +364,6 @@ void RunLayout(const CosineCall& call) {
                                       : CosineKernel<T, kAcross, false>(call).Run();
 }
 
-template <class T>
-void RunType(const CosineCall& call) {
-  call.plan.a_step == 1 ? RunLayout<T, false>(call) : RunLayout<T, true>(call);
-}
-
-// Of the calls with two types, only a search of a compact table has loops of its own.
-template <class Work>
-void RunMixed(const CosineCall& call) {
-  const CosinePlan& plan = call.plan;
-  const bool is_search = plan.a_step == 1 && plan.axes.back().b_stride == 0;
-  WithInputType(plan.a_type, [&](auto table) {
-    if constexpr (sizeof(Work) == 4 && sizeof(table) < 4) {
-      if (is_search) return CosineKernel<Work, false, true, decltype(table)>(call).Run();
-    }
-    RunType<Work>(call);
-  });
-}
-
 }  // namespace
 
 void RunCosine(const CosineCall& call) {
@@ -365,10 +373,7 @@ void RunCosine(const CosineCall& call) {
   WithElementType(type, [&](auto element) {
     if constexpr (kBuildsCosine) {
       using T = decltype(element);
-      if constexpr (sizeof(T) > 2) {
-        if (is_mixed) return RunMixed<T>(call);
-      }
-      RunType<T>(call);
+      plan.a_step == 1 ? RunLayout<T, false>(call) : RunLayout<T, true>(call);
     }
   });
 }

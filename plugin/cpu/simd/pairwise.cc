@@ -8,120 +8,136 @@
 namespace l2norm::cpu::L2NORM_ISA {
 namespace {
 
-// Method is ByDots or ByStrips. Work is shared out in granules, each some rows of one matrix.
+// Part `index` of `parts` equal ones.
+struct Share {
+  int64_t index = 0;
+  int64_t parts = 1;
+
+  int64_t First(int64_t count) const { return parts == 1 ? 0 : count * index / parts; }
+  int64_t End(int64_t count) const { return parts == 1 ? count : count * (index + 1) / parts; }
+};
+
+// Divides each matrix of an input into granules of rows, which threads share out.
+class Granules {
+ public:
+  Granules(const PairwisePlan::Input& input, int64_t rows)
+      : input_(input), rows_(rows), per_matrix_(hwy::DivCeil(input.rows, rows)) {}
+
+  int64_t count() const { return input_.matrices.count() * per_matrix_; }
+
+  // Calls visit(matrix, its offsets, first row, count of rows) for each matrix in the share.
+  template <class Visit>
+  void ForEachMatrix(Offsets batch, Share share, const Visit& visit) const {
+    const int64_t first = share.First(count());
+    const int64_t end = share.End(count());
+    for (int64_t matrix = first == 0 ? 0 : first / per_matrix_; matrix * per_matrix_ < end;
+         ++matrix) {
+      const int64_t row = std::max<int64_t>(first - matrix * per_matrix_, 0) * rows_;
+      const int64_t end_row = std::min((end - matrix * per_matrix_) * rows_, input_.rows);
+      visit(matrix, input_.matrices.Advanced(batch, matrix), row, end_row - row);
+    }
+  }
+
+ private:
+  const PairwisePlan::Input& input_;
+  int64_t rows_;
+  int64_t per_matrix_;
+};
+
+// Method is ByDots or ByStrips.
 template <class Method>
 class PairwiseKernel {
  public:
   explicit PairwiseKernel(const Search& search)
       : search_(search),
         query_room_(Method::QueryRoom(search)),
-        block_rows_(Method::BlockRows(search)),
-        query_granules_(Granules(search.queries)),
-        table_granules_(Granules(search.table)) {}
+        queries_(search.queries, Lanes<Work>::kCount),
+        table_(search.table, Method::TaskRows(search)) {}
 
-  void Run() const {
+  HWY_NOINLINE void Run() const {
     const AxisGroup& batches = search_.pairs.batches;
-    const double row_bytes = search_.plan.length * InputSize(search_.table_type());
+    const auto length = static_cast<double>(search_.plan.length);
     // Comparing an element with a query takes about as long as reading half a byte.
-    const double batch_bytes =
-        static_cast<double>(search_.table.matrices.count() * search_.table.rows) *
-        (row_bytes + 0.5 * search_.query_count() * search_.plan.length);
-    const int64_t batch_tasks = Tasks(batch_bytes * batches.count(), batches.count());
-    const int64_t table_tasks = Tasks(batch_bytes, table_granules_);
-    if (batch_tasks >= table_tasks) {
-      return Share(batches.count(), batch_tasks, [&](Method& method, int64_t first, int64_t end) {
-        const Queries queries = NewQueries();
-        for (int64_t index = first; index < end; ++index) {
+    const double bytes = length * search_.table.matrices.count() * search_.table.rows *
+                         (InputSize(search_.table_type()) + 0.5 * search_.query_count());
+    const int64_t batch_tasks = Tasks(bytes * batches.count(), batches.count());
+    const int64_t table_parts = Tasks(bytes, table_.count());
+    const int64_t most_parts =
+        std::min(kMaxTasks / table_parts, search_.queries.rows / kFewestQueries);
+    const int64_t query_parts =
+        search_.table_is_a ? 1 : Tasks(bytes / table_parts, std::max<int64_t>(most_parts, 1));
+    if (batch_tasks >= table_parts * query_parts) {
+      return InTasks(batch_tasks, [&](Method& method, Share share) {
+        const UnitRowBuffer<Work> queries = NewQueries();
+        for (int64_t index = share.First(batches.count()), end = share.End(batches.count());
+             index < end; ++index) {
           const Offsets batch = batches.Advanced({}, index);
-          Prepare(method, batch, queries, 0, query_granules_);
-          Compare(method, batch, queries, 0, table_granules_);
+          Prepare(method, batch, queries, {});
+          Compare(method, batch, queries, {}, {});
         }
       });
     }
-    const Queries queries = NewQueries();
-    const double query_bytes =
-        static_cast<double>(search_.query_count()) * search_.plan.length * sizeof(Work);
+    const UnitRowBuffer<Work> queries = NewQueries();
+    const int64_t preparers =
+        Tasks(length * search_.query_count() * sizeof(Work), queries_.count());
     for (int64_t index = 0; index < batches.count(); ++index) {
       const Offsets batch = batches.Advanced({}, index);
-      Share(query_granules_, Tasks(query_bytes, query_granules_),
-            [&](Method& method, int64_t first, int64_t end) {
-              Prepare(method, batch, queries, first, end);
-            });
-      Share(table_granules_, table_tasks, [&](Method& method, int64_t first, int64_t end) {
-        Compare(method, batch, queries, first, end);
+      InTasks(preparers,
+              [&](Method& method, Share share) { Prepare(method, batch, queries, share); });
+      InTasks(table_parts * query_parts, [&](Method& method, Share share) {
+        Compare(method, batch, queries, {share.index % table_parts, table_parts},
+                {share.index / table_parts, query_parts});
       });
     }
   }
 
  private:
   using Work = typename Method::Work;
-  using Queries = UnitRowBuffer<Work>;
+  // Tasks that share a part of the table each prepare it, which takes this many queries to repay.
+  static constexpr int64_t kFewestQueries = 256;
 
-  static int64_t Granules(const PairwisePlan::Input& input) {
-    return input.matrices.count() * hwy::DivCeil(input.rows, Method::kGranule);
-  }
-
-  // Calls visit(matrix, first row, end row) for each matrix that has some of granules [first, end).
-  template <class Visit>
-  static void ForEachMatrix(const PairwisePlan::Input& input, int64_t first, int64_t end,
-                            const Visit& visit) {
-    const int64_t granules = hwy::DivCeil(input.rows, Method::kGranule);
-    for (int64_t matrix = first / granules; matrix * granules < end; ++matrix) {
-      const int64_t start = matrix * granules;
-      visit(matrix, std::max<int64_t>(first - start, 0) * Method::kGranule,
-            std::min((end - start) * Method::kGranule, input.rows));
-    }
-  }
-
-  int64_t Tasks(double bytes, int64_t parts) const {
+  int64_t Tasks(double bytes, int64_t most) const {
     if (search_.call.pool == nullptr) return 1;
     return static_cast<int64_t>(
-        std::clamp<double>(bytes / kTaskBytes, 1, std::min(parts, kMaxTasks)));
+        std::clamp<double>(bytes / kTaskBytes, 1, std::min(most, kMaxTasks)));
   }
 
   template <class Task>
-  void Share(int64_t parts, int64_t tasks, const Task& task) const {
-    RunTasks(search_.call.pool, tasks, [&](int64_t index) {
+  void InTasks(int64_t count, const Task& task) const {
+    RunTasks(search_.call.pool, count, [&](int64_t index) {
       Method method(search_);
-      task(method, parts * index / tasks, parts * (index + 1) / tasks);
+      task(method, Share{index, count});
     });
   }
 
-  Queries NewQueries() const {
-    return {search_.queries.matrices.count() * query_room_, search_.plan.length};
+  UnitRowBuffer<Work> NewQueries() const {
+    return {search_.queries.matrices.count() * query_room_, Method::QueryPitch(search_)};
   }
 
-  HWY_NOINLINE void Prepare(Method& method, Offsets batch, const Queries& queries, int64_t first,
-                            int64_t end) const {
-    ForEachMatrix(search_.queries, first, end, [&](int64_t matrix, int64_t row, int64_t end_row) {
-      const Offsets start = search_.queries.matrices.Advanced(batch, matrix);
-      method.PrepareQueries(search_.RowsOf(!search_.table_is_a, start, row, end_row - row),
-                            queries.Part(matrix * query_room_ + row, end_row - row));
-    });
+  HWY_NOINLINE void Prepare(Method& method, Offsets batch, const UnitRowBuffer<Work>& queries,
+                            Share share) const {
+    queries_.ForEachMatrix(
+        batch, share, [&](int64_t matrix, Offsets at, int64_t row, int64_t rows) {
+          method.PrepareQueries(search_.RowsOf(!search_.table_is_a, at, row, rows),
+                                queries.Part(matrix * query_room_ + row, rows));
+        });
   }
 
-  HWY_NOINLINE void Compare(Method& method, Offsets batch, const Queries& queries, int64_t first,
-                            int64_t end) const {
-    const AxisGroup& query_matrices = search_.queries.matrices;
-    const int64_t c_step = search_.table_is_a ? search_.pairs.c_pitch : 1;
-    ForEachMatrix(search_.table, first, end, [&](int64_t matrix, int64_t row, int64_t end_row) {
-      const Offsets start = search_.table.matrices.Advanced(batch, matrix);
-      for (; row < end_row; row += block_rows_) {
-        method.Open(
-            search_.RowsOf(search_.table_is_a, start, row, std::min(block_rows_, end_row - row)));
-        for (int64_t index = 0; index < query_matrices.count(); ++index) {
-          method.Compare(queries.Part(index * query_room_, search_.queries.rows),
-                         query_matrices.Advanced(start, index).c + row * c_step);
-        }
-      }
+  HWY_NOINLINE void Compare(Method& method, Offsets batch, const UnitRowBuffer<Work>& queries,
+                            Share of_table, Share of_queries) const {
+    const int64_t first = of_queries.First(search_.queries.rows);
+    const UnitRows<Work> part = queries.Part(first, of_queries.End(search_.queries.rows) - first);
+    table_.ForEachMatrix(batch, of_table, [&](int64_t, Offsets at, int64_t row, int64_t rows) {
+      const int64_t result = at.c + first * search_.query_step() + row * search_.table_step();
+      method.Compare(search_.RowsOf(search_.table_is_a, at, row, rows),
+                     {search_, part, query_room_, result});
     });
   }
 
   const Search& search_;
   int64_t query_room_;  // in rows, for each matrix
-  int64_t block_rows_;
-  int64_t query_granules_;
-  int64_t table_granules_;
+  Granules queries_;
+  Granules table_;
 };
 
 }  // namespace

@@ -19,13 +19,17 @@ struct Search {
       : call(cosine),
         plan(cosine.plan),
         pairs(plan),
-        table_is_a(pairs.a.matrices.count() * pairs.a.rows >
+        table_is_a(pairs.a.matrices.count() * pairs.a.rows >=
                    pairs.b.matrices.count() * pairs.b.rows),
         table(table_is_a ? pairs.a : pairs.b),
         queries(table_is_a ? pairs.b : pairs.a) {}
 
   int32_t table_type() const { return table_is_a ? plan.a_type : plan.b_type; }
   int64_t query_count() const { return queries.matrices.count() * queries.rows; }
+
+  // In the result, from one row of that input to the next.
+  int64_t table_step() const { return table_is_a ? pairs.c_pitch : 1; }
+  int64_t query_step() const { return table_is_a ? 1 : pairs.c_pitch; }
 
   Rows RowsOf(bool of_a, Offsets matrix, int64_t first, int64_t count) const {
     const int32_t type = of_a ? plan.a_type : plan.b_type;
@@ -41,24 +45,50 @@ struct Search {
   const PairwisePlan::Input& queries;
 };
 
-// Prefetches the table's next block in even steps, so that memory and arithmetic overlap.
+// Some rows of each matrix of one batch's queries, as they meet some rows of the table.
+template <class Work>
+struct Queries {
+  const Search& search;
+  UnitRows<Work> first_matrix;
+  int64_t room;    // in rows, from one matrix to the next
+  int64_t result;  // the element for the first of those queries and the first of those rows
+
+  int64_t matrices() const { return search.queries.matrices.count(); }
+  UnitRows<Work> Matrix(int64_t index) const {
+    return first_matrix.Part(index * room, first_matrix.count);
+  }
+  int64_t ResultOf(int64_t matrix, int64_t row) const {
+    return search.queries.matrices.Advanced({0, 0, result + row * search.table_step()}, matrix).c;
+  }
+};
+
+// Prefetches the table in even steps, so that memory and arithmetic overlap. It counts in bytes.
 class Lookahead {
  public:
-  Lookahead(Rows block, int64_t length, int64_t steps)
-      : start_(static_cast<const char*>(block.data)),
-        at_(block.count * length * InputSize(block.type)),
-        step_(hwy::DivCeil(at_, steps)) {}
+  Lookahead(const void* block, int64_t distance, int64_t step)
+      : block_(static_cast<const char*>(block)), at_(distance), step_(step) {}
 
-  HWY_INLINE void Step() {
-    Prefetch<kL2>(start_, at_);
+  template <Cache kCache, int kPlaces = 1>
+  HWY_INLINE void Step(int64_t gap = 0) {
+    for (int place = 0; place < kPlaces; ++place) Prefetch<kCache>(block_, at_ + place * gap);
     at_ += step_;
   }
 
  private:
-  const char* start_;
+  const char* block_;
   int64_t at_;
   int64_t step_;
 };
+
+// Rounding must not carry a cosine past 1. NaN stays: on x86 it wins as the second operand.
+template <class Vector>
+HWY_INLINE Vector WithinOne(Vector cosines) {
+  const Vector one = hn::Set(hn::DFromV<Vector>(), 1);
+  if constexpr (HWY_ARCH_X86 && HWY_TARGET != HWY_EMU128) {
+    return hn::Min(one, hn::Max(hn::Neg(one), cosines));
+  }
+  return hn::IfThenElse(hn::Abs(cosines) > one, hn::CopySignToAbs(one, cosines), cosines);
+}
 
 // The cosines of some rows of A with some of B, before min_product and the result's rounding.
 template <class Work>
@@ -101,7 +131,7 @@ HWY_NOINLINE void ApplyMinProduct(const Scores<Work>& scores, double min_product
 
 // To the result, from its element `start` on.
 template <class Work>
-void WriteScores(const Search& search, const Scores<Work>& scores, int64_t start) {
+HWY_NOINLINE void WriteScores(const Search& search, const Scores<Work>& scores, int64_t start) {
   const CosinePlan& plan = search.plan;
   if (MayClamp(scores, plan.min_product)) ApplyMinProduct(scores, plan.min_product);
   NarrowRows({scores.a_count, scores.b_count, scores.pitch, search.pairs.c_pitch}, scores.values,

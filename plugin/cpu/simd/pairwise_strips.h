@@ -1,12 +1,10 @@
-// All pairs for many queries or short rows, as a matrix product. Each block of the table is
-// normalised in the cache. B's rows are turned into strips, in which each lane has its own row, so
-// no vector's lanes need adding up.
+// All pairs for many queries or short rows, as a matrix product of A's rows with B's strips, in
+// which no vector's lanes need adding up. Each block of the table is prepared in the cache.
 #ifndef L2NORM_CPU_SIMD_PAIRWISE_STRIPS_H_
 #define L2NORM_CPU_SIMD_PAIRWISE_STRIPS_H_
 
-#include <cstring>
-
 #include "cpu/simd/pairwise_parts.h"
+#include "cpu/simd/strips.h"
 
 namespace l2norm::cpu::L2NORM_ISA {
 
@@ -15,91 +13,74 @@ template <class WorkType>
 class ByStrips {
  public:
   using Work = WorkType;
-  using Io = Lanes<Work>;
-  static constexpr int kTileRows = kTileSums == 24 ? 8 : 6;  // of A
-  static constexpr int kTileStrips = kTileSums / kTileRows;
-  static constexpr int64_t kGranule = kTileStrips * Io::kCount;
 
   static int64_t QueryRoom(const Search& search) {
     return hwy::RoundUpTo(search.queries.rows, search.table_is_a ? Io::kCount : 1);
   }
 
-  static int64_t BlockRows(const Search& search) {
-    return std::min(RowsInCache(search.plan.length), search.table.rows);
+  static int64_t QueryPitch(const Search& search) { return Pitch(search, search.table_is_a); }
+
+  // A task that took only a few rows of B would write the result in short, scattered pieces.
+  static int64_t TaskRows(const Search& search) {
+    return search.table_is_a ? kTileRows : RowsInCache(search.plan.length);
   }
 
   explicit ByStrips(const Search& search)
       : search_(search),
         plan_(search.plan),
-        width_(std::min<int64_t>(RowsInCache(plan_.length),
-                                 hwy::RoundUpTo(search.pairs.b.rows, Io::kCount))),
-        block_(hwy::RoundUpTo(BlockRows(search), Io::kCount), plan_.length),
-        strip_(Io::kCount, plan_.length),
+        block_rows_(RowsInCache(plan_.length)),
+        width_(BlockRoom(search.pairs.b)),
+        block_(BlockRoom(search.table), Pitch(search, !search.table_is_a)),
+        strip_maker_(plan_),
         scores_(kTileRows * width_) {}
 
   void PrepareQueries(Rows from, UnitRows<Work> to) { Prepare(from, to, search_.table_is_a); }
 
-  void Open(Rows block) {
-    rows_ = block;
-    Prepare(block, block_.Part(0, block.count), !search_.table_is_a);
-  }
-
-  // The result of the first query and the block's first row is element `start`.
-  void Compare(UnitRows<Work> queries, int64_t start) {
-    const UnitRows<Work> block = block_.Part(0, rows_.count);
-    const UnitRows<Work> a = search_.table_is_a ? block : queries;
-    const UnitRows<Work> b = search_.table_is_a ? queries : block;
-    const int64_t tiles = hwy::DivCeil(a.count, kTileRows) * hwy::DivCeil(b.count, kGranule);
-    Lookahead ahead(rows_, plan_.length, tiles * plan_.length);
-    for (int64_t first = 0; first < b.count; first += width_) {
-      Multiply(a, b.Part(first, std::min(width_, b.count - first)), start + first, ahead);
+  void Compare(Rows table, const Queries<Work>& queries) {
+    for (int64_t row = 0; row < table.count; row += block_rows_) {
+      const Rows rows = table.Part(row, plan_.length, block_rows_);
+      const UnitRows<Work> block = block_.Part(0, rows.count);
+      Prepare(rows, block, !search_.table_is_a);
+      const int64_t bytes = rows.count * plan_.length * InputSize(rows.type);
+      for (int64_t matrix = 0; matrix < queries.matrices(); ++matrix) {
+        const UnitRows<Work> a = search_.table_is_a ? block : queries.Matrix(matrix);
+        const UnitRows<Work> b = search_.table_is_a ? queries.Matrix(matrix) : block;
+        const int64_t tiles = hwy::DivCeil(a.count, kTileRows) * hwy::DivCeil(b.count, kTileWidth);
+        Lookahead ahead(rows.data, bytes, hwy::DivCeil(bytes, tiles * plan_.length));
+        const int64_t start = queries.ResultOf(matrix, row);
+        for (int64_t first = 0; first < b.count; first += width_) {
+          Multiply(a, b.Part(first, std::min(width_, b.count - first)), start + first, ahead);
+        }
+      }
     }
   }
 
  private:
+  using Io = Lanes<Work>;
   using Vector = typename Io::Vector;
   using Element = Unaligned<Work>;
+  static constexpr int kTileRows = kTileSums == 24 ? 8 : 6;  // of A
+  static constexpr int kTileStrips = kTileSums / kTileRows;
+  static constexpr int64_t kTileWidth = kTileStrips * Io::kCount;  // in rows of B
   static constexpr int64_t kBlockBytes = 128 << 10;  // a part of any processor's second cache
   static constexpr int64_t kMaxRows = 1024;
   static constexpr int64_t kRun = 128;
 
   static int64_t RowsInCache(int64_t length) {
     const int64_t rows = std::min<int64_t>(kBlockBytes / sizeof(Work) / length, kMaxRows);
-    return std::max(rows - rows % kGranule, kGranule);
+    return std::max(rows - rows % kTileWidth, kTileWidth);
   }
 
-  HWY_NOINLINE void Prepare(Rows from, UnitRows<Work> to, bool as_strips) {
-    if (!as_strips) return Normaliser<Work>::Run(plan_, from, to);
-    for (int64_t first = 0; first < from.count; first += Io::kCount) {
-      UnitRows<Work> rows = strip_.Part(0, std::min(Io::kCount, from.count - first));
-      rows.denominators = to.denominators + first;
-      const void* data = ElementAt(from.data, from.type, first * plan_.length);
-      Normaliser<Work>::Run(plan_, {data, from.type, rows.count}, rows);
-      Transpose(rows, to.Part(first, rows.count).values);
-    }
+  static int64_t Pitch(const Search& search, bool as_strips) {
+    return as_strips ? search.plan.length + 1 : RowPitch<Work>(search.plan.length);
   }
 
-  // Spare lanes repeat the last row.
-  HWY_INLINE void Transpose(const UnitRows<Work> rows, Work* strip) const {
-    constexpr int64_t kSide = Io::kCount;
-    for (int64_t at = 0, length = plan_.length; at < length; at += kSide) {
-      std::array<Vector, kSide> lines;
-      HWY_UNROLL(16)
-      for (int64_t i = 0; i < kSide; ++i) {
-        lines[i] = hn::Load(Io::kTag, rows.values + std::min(i, rows.count - 1) * rows.pitch + at);
-      }
-      HWY_UNROLL(4)
-      for (int64_t step = 1; step < kSide; step *= 2) {
-        const auto old = lines;
-        HWY_UNROLL(8)
-        for (int64_t i = 0; i < kSide / 2; ++i) {
-          lines[i] = hn::ConcatEven(Io::kTag, old[2 * i + 1], old[2 * i]);
-          lines[i + kSide / 2] = hn::ConcatOdd(Io::kTag, old[2 * i + 1], old[2 * i]);
-        }
-      }
-      HWY_UNROLL(16)
-      for (int64_t i = 0; i < kSide; ++i) hn::Store(lines[i], Io::kTag, strip + (at + i) * kSide);
-    }
+  int64_t BlockRoom(const PairwisePlan::Input& input) const {
+    return hwy::RoundUpTo(std::min(block_rows_, input.rows), Io::kCount);
+  }
+
+  void Prepare(Rows from, UnitRows<Work> to, bool as_strips) const {
+    as_strips ? strip_maker_.Run(from, to) : Normaliser<Work>::Run(plan_, from, to);
   }
 
   HWY_NOINLINE void Multiply(UnitRows<Work> a, UnitRows<Work> b, int64_t start, Lookahead& ahead) {
@@ -127,7 +108,7 @@ class ByStrips {
     if (a.count >= kRows) {
       Lookahead ahead = lookahead;
       int64_t first = 0;
-      for (; first + kGranule <= b.count; first += kGranule) {
+      for (; first + kTileWidth <= b.count; first += kTileWidth) {
         Tile<kRows, kTileStrips>(a, b.values + first * b.pitch, c + first, c_pitch, Whole{}, ahead);
       }
       for (; first < b.count; first += Io::kCount) {
@@ -142,7 +123,6 @@ class ByStrips {
     if constexpr (kRows > 1) MultiplyRows<(kRows > 4 ? 4 : kRows / 2)>(a, b, c, c_pitch, lookahead);
   }
 
-  // A strip takes the room of as many rows as it has lanes, and B's pitch is A's.
   template <int kRows, int kStrips, class Extent>
   HWY_INLINE void Tile(const UnitRows<Work> a, const Work* strips, Element* c, int64_t c_pitch,
                        Extent extent, Lookahead& ahead) const {
@@ -161,9 +141,9 @@ class ByStrips {
       const int64_t end = std::min(begin + kRun, length);
       int64_t at = begin;
       do {
-        ahead.Step();
+        ahead.Step<kL2>();
         for_each([&](int r, int s) L2NORM_INLINE_LAMBDA {
-          const Vector column = hn::Load(Io::kTag, strips + (s * a.pitch + at) * Io::kCount);
+          const Vector column = hn::Load(Io::kTag, strips + (s * (length + 1) + at) * Io::kCount);
           run[r][s] = hn::MulAdd(hn::Set(Io::kTag, a.values[r * a.pitch + at]), column, run[r][s]);
         });
       } while (++at < end);
@@ -173,7 +153,9 @@ class ByStrips {
       }
       if (end == length) {
         return for_each([&](int r, int s) L2NORM_INLINE_LAMBDA {
-          Io::Store(Clamped(run[r][s]), c + r * c_pitch + s * Io::kCount, extent);
+          const Vector inverses =
+              hn::Load(Io::kTag, strips + (s * (length + 1) + length) * Io::kCount);
+          Io::Store(WithinOne(run[r][s] * inverses), c + r * c_pitch + s * Io::kCount, extent);
         });
       }
       for_each([&](int r, int s)
@@ -181,22 +163,13 @@ class ByStrips {
     }
   }
 
-  // As WithinOne. On x86, a minimum or maximum with NaN gives its second operand.
-  static HWY_INLINE Vector Clamped(Vector cosines) {
-    const Vector high = hn::Set(Io::kTag, 1);
-    const Vector low = hn::Set(Io::kTag, -1);
-    if constexpr (HWY_ARCH_X86 && HWY_TARGET != HWY_EMU128)
-      return hn::Min(high, hn::Max(low, cosines));
-    return hn::IfThenElse(hn::Abs(cosines) > high, hn::CopySignToAbs(high, cosines), cosines);
-  }
-
   const Search& search_;
   const CosinePlan& plan_;
+  const int64_t block_rows_;
   const int64_t width_;  // how many rows of B are multiplied at a time
   const UnitRowBuffer<Work> block_;
-  const UnitRowBuffer<Work> strip_;
+  const StripMaker<Work> strip_maker_;
   const Buffer<Work> scores_;
-  Rows rows_{};
 };
 
 }  // namespace l2norm::cpu::L2NORM_ISA

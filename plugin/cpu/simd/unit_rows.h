@@ -14,9 +14,14 @@ struct Rows {
   const void* data;
   int32_t type;
   int64_t count;
+
+  // Those from `first` on, and no more than `most`.
+  Rows Part(int64_t first, int64_t length, int64_t most = INT64_MAX) const {
+    return {ElementAt(data, type, first * length), type, std::min(most, count - first)};
+  }
 };
 
-// Each row is padded with zeros to whole vectors.
+// Each row has room for whole vectors.
 template <class Work>
 struct UnitRows {
   Work* values;
@@ -29,42 +34,43 @@ struct UnitRows {
   }
 };
 
+// Rows that are a large power of two apart would compete for the same sets of the cache.
+template <class Work>
+int64_t RowPitch(int64_t length) {
+  const int64_t padded = hwy::RoundUpTo(length, Lanes<Work>::kCount);
+  return padded * sizeof(Work) % 1024 == 0 ? padded + kCacheLine / sizeof(Work) : padded;
+}
+
 template <class Work>
 class UnitRowBuffer {
  public:
-  UnitRowBuffer(int64_t rows, int64_t length)
-      : pitch_(Pitch(length)), values_(rows * pitch_), denominators_(rows) {}
+  UnitRowBuffer(int64_t rows, int64_t pitch)
+      : pitch_(pitch), values_(rows * pitch_), denominators_(rows) {}
 
   UnitRows<Work> Part(int64_t first, int64_t rows) const {
     return UnitRows<Work>{values_.get(), denominators_.get(), pitch_, 0}.Part(first, rows);
   }
 
  private:
-  // Rows that are a large power of two apart would compete for the same sets of the cache.
-  static int64_t Pitch(int64_t length) {
-    const int64_t padded = hwy::RoundUpTo(length, Lanes<Work>::kCount);
-    return padded * sizeof(Work) % 1024 == 0 ? padded + kCacheLine / sizeof(Work) : padded;
-  }
-
   int64_t pitch_;
   Buffer<Work> values_;
   Buffer<Denominator> denominators_;
 };
 
 // Turns the sums of squares of up to kRows rows into each row's 1 / d, and lists the rows whose
-// sums cannot be trusted. `sums` has room for whole vectors.
-template <class Work, int64_t kRows>
-HWY_INLINE void InvertNorms(const CosinePlan& plan, int64_t rows, double* sums,
+// sums cannot be trusted. Both arrays have room for whole vectors.
+template <class Sum, class Work, int64_t kRows>
+HWY_INLINE void InvertNorms(const CosinePlan& plan, int64_t rows, const Sum* sums, Work* inverses,
                             Denominator* denominators, DoubtfulRows<kRows>& doubtful) {
   constexpr auto kOf = WideMath::Constant;
   const auto& [sum_epsilon, min_norm, norm_epsilon] = plan.epsilons;
   const Epsilons<Wide> epsilons{kOf(sum_epsilon), kOf(min_norm), kOf(norm_epsilon)};
   for (int64_t first = 0; first < rows; first += kWideLanes) {
     const int64_t present = std::min(kWideLanes, rows - first);
-    const Wide squares = hn::Load(kWide, sums + first);
+    const Wide squares = LoadAsWide(sums + first);
     const RowFormula<WideMath> formula(squares, epsilons);
     const Wide d = formula.denominator();
-    hn::Store(formula.Inverse(), kWide, sums + first);
+    StoreAsWork(formula.Inverse(), inverses + first);
     WideMask safe =
         hn::And(d >= kOf(kSmallestDenominator<Work>), d * d <= kOf(kLargestSquares<Work>));
     // A NaN sum proves that the row holds NaN, except in float64, where overflow gives NaN too.
@@ -83,7 +89,7 @@ class Normaliser {
   static HWY_NOINLINE void Run(const CosinePlan& plan, Rows from, UnitRows<Work> to) {
     for (int64_t first = 0; first < from.count; first += kRows) {
       const UnitRows<Work> batch = to.Part(first, std::min(kRows, from.count - first));
-      const void* rows = ElementAt(from.data, from.type, first * plan.length);
+      const void* rows = from.Part(first, plan.length).data;
       if (from.type == kWorkType<Work>) {
         RunBatch(plan, static_cast<const Element*>(rows), plan.length, batch);
       } else {
@@ -113,12 +119,12 @@ class Normaliser {
         return Loops::Abreast(rows, length, accumulate);
       return Loops::InTurn(rows, 0, length, accumulate);
     });
-    double* inverses = sums.of[kSquares].sum;
+    alignas(kCacheLine) Work inverses[kRows];
     DoubtfulRows<kRows> doubtful;
-    InvertNorms<Work>(plan, to.count, inverses, to.denominators, doubtful);
+    InvertNorms(plan, to.count, sums.of[kSquares].sum, inverses, to.denominators, doubtful);
     for (int64_t i = 0; i < doubtful.count; ++i) inverses[doubtful.rows[i]] = 1;
     for (int64_t row = 0; row < to.count; ++row) {
-      const auto inverse = hn::Set(Io::kTag, static_cast<Work>(inverses[row]));
+      const auto inverse = hn::Set(Io::kTag, inverses[row]);
       Io::ForEach(0, length, [&](int64_t at, auto extent) L2NORM_INLINE_LAMBDA {
         hn::Store(Io::Load(from + row * pitch + at, extent) * inverse, Io::kTag,
                   to.values + row * to.pitch + at);
