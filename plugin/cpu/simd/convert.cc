@@ -6,15 +6,15 @@ namespace l2norm::cpu::L2NORM_ISA {
 namespace {
 
 template <class From, class To>
-void Convert(Copy copy, const Unaligned<From>* from, Unaligned<To>* to) {
+void Convert(const Copy& copy, const Unaligned<From>* from, Unaligned<To>* to) {
   using In = Lanes<From>;
-  if (copy.from_pitch == copy.length && copy.to_pitch == copy.length) {
-    copy = {1, copy.rows * copy.length, 0, 0};
-  }
-  for (int64_t row = 0; row < copy.rows; ++row) {
+  const bool is_dense = copy.from_pitch == copy.length && copy.to_pitch == copy.length;
+  const int64_t rows = is_dense ? 1 : copy.rows;
+  const int64_t length = is_dense ? copy.rows * copy.length : copy.length;
+  for (int64_t row = 0; row < rows; ++row) {
     const Unaligned<From>* source = from + row * copy.from_pitch;
     Unaligned<To>* target = to + row * copy.to_pitch;
-    In::ForEach(0, copy.length, [&](int64_t at, auto extent) L2NORM_INLINE_LAMBDA {
+    In::ForEach(0, length, [&](int64_t at, auto extent) L2NORM_INLINE_LAMBDA {
       const auto values = In::Load(source + at, extent);
       if constexpr (std::is_same_v<typename In::Work, typename Lanes<To>::Work>) {
         Lanes<To>::Store(values, target + at, extent);

@@ -29,7 +29,7 @@ class DotTiles {
 
   // Writes the rows' squares to the first line of `sums`, and each query's dot products to a
   // further line. A row must fill a vector.
-  static void Sum(const Streams& block, int64_t length, UnitRows<Work> queries, Work* sums,
+  static void Sum(const Streams& block, int64_t length, const UnitRows<Work>& queries, Work* sums,
                   int64_t pitch) {
     // Tiles are about equal, since a small one has too few sums to keep the processor busy.
     const int64_t tiles = hwy::DivCeil(1 + queries.count, kSums);
@@ -63,13 +63,16 @@ class DotTiles {
         return SumTile<kSquares, kQueries - 1>(block, length, queries, sums, pitch, ahead);
       }
     }
-    ahead = Loop<kSquares, kQueries>(block, length, queries, sums, pitch, ahead);
+    Loop<kSquares, kQueries>(block, length, queries, sums, pitch, ahead);
   }
 
   template <bool kSquares, int kQueries>
-  static HWY_NOINLINE Lookahead Loop(const Streams block, int64_t length,
-                                     const UnitRows<Work> queries, Work* sums, int64_t pitch,
-                                     Lookahead ahead) {
+  static HWY_NOINLINE void Loop(const Streams& block, int64_t length, const UnitRows<Work>& queries,
+                                Work* sums, int64_t pitch, Lookahead& lookahead) {
+    // Copies, which no store can change, stay in registers.
+    Lookahead ahead = lookahead;
+    const Work* const first_query = queries.values;
+    const int64_t query_pitch = queries.pitch;
     const int64_t gap_bytes = block.gap * length * sizeof(T);
     for (int64_t i = 0; i < block.depth; ++i) {
       const Unaligned<T>* rows[kStreams];
@@ -86,7 +89,7 @@ class DotTiles {
           Vector query[kQueries];
           HWY_UNROLL(6)
           for (int q = 0; q < kQueries; ++q)
-            query[q] = hn::LoadU(Io::kTag, queries.values + q * queries.pitch + at);
+            query[q] = hn::LoadU(Io::kTag, first_query + q * query_pitch + at);
           HWY_UNROLL(4)
           for (int r = 0; r < kStreams; ++r) {
             const Vector values = Io::Load(rows[r] + at, extent);
@@ -112,7 +115,7 @@ class DotTiles {
         }
       }
     }
-    return ahead;
+    lookahead = ahead;
   }
 
   static HWY_INLINE void SumLanes(const Vector (&run)[kStreams], Work* totals) {

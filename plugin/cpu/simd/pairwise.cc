@@ -27,7 +27,7 @@ class Granules {
 
   // Calls visit(matrix, its offsets, first row, count of rows) for each matrix in the share.
   template <class Visit>
-  void ForEachMatrix(Offsets batch, Share share, const Visit& visit) const {
+  void ForEachMatrix(const Offsets& batch, Share share, const Visit& visit) const {
     const int64_t first = share.First(count());
     const int64_t end = share.End(count());
     for (int64_t matrix = first == 0 ? 0 : first / per_matrix_; matrix * per_matrix_ < end;
@@ -114,8 +114,8 @@ class PairwiseKernel {
     return {search_.queries.matrices.count() * query_room_, Method::QueryPitch(search_)};
   }
 
-  HWY_NOINLINE void Prepare(Method& method, Offsets batch, const UnitRowBuffer<Work>& queries,
-                            Share share) const {
+  HWY_NOINLINE void Prepare(Method& method, const Offsets& batch,
+                            const UnitRowBuffer<Work>& queries, Share share) const {
     queries_.ForEachMatrix(
         batch, share, [&](int64_t matrix, Offsets at, int64_t row, int64_t rows) {
           method.PrepareQueries(search_.RowsOf(!search_.table_is_a, at, row, rows),
@@ -123,8 +123,9 @@ class PairwiseKernel {
         });
   }
 
-  HWY_NOINLINE void Compare(Method& method, Offsets batch, const UnitRowBuffer<Work>& queries,
-                            Share of_table, Share of_queries) const {
+  HWY_NOINLINE void Compare(Method& method, const Offsets& batch,
+                            const UnitRowBuffer<Work>& queries, Share of_table,
+                            Share of_queries) const {
     const int64_t first = of_queries.First(search_.queries.rows);
     const UnitRows<Work> part = queries.Part(first, of_queries.End(search_.queries.rows) - first);
     table_.ForEachMatrix(batch, of_table, [&](int64_t, Offsets at, int64_t row, int64_t rows) {

@@ -15,10 +15,11 @@ class ByDots {
  public:
   using Work = WorkType;
 
-  // Adding up a vector's lanes costs the same for any length, and is repaid by long rows.
+  // Adding up a vector's lanes costs the same for any length, and is repaid by long rows. Strips
+  // repay their making with many queries, unless B has too few rows to fill them.
   static bool Suits(const Search& search) {
     const int64_t vectors = search.plan.length / Lanes<Work>::kCount;
-    return search.query_count() <= 2 * vectors ||
+    return search.query_count() <= std::min(vectors + vectors / 2, kMaxQueries) ||
            (vectors >= 4 && search.pairs.b.rows <= Lanes<Work>::kCount / 2);
   }
 
@@ -37,9 +38,11 @@ class ByDots {
     std::memset(sums_.get(), 0, lines_ * pitch_ * sizeof(Work));  // for the spare lanes
   }
 
-  void PrepareQueries(Rows from, UnitRows<Work> to) { Normaliser<Work>::Run(plan_, from, to); }
+  void PrepareQueries(const Rows& from, const UnitRows<Work>& to) {
+    Normaliser<Work>::Run(plan_, from, to);
+  }
 
-  void Compare(Rows table, const Queries<Work>& queries) {
+  void Compare(const Rows& table, const Queries<Work>& queries) {
     if (!IsWidened(table.type)) return CompareInStreams(table, queries, 0);
     for (int64_t first = 0; first < table.count; first += kStreams * depth_) {
       const Rows part = table.Part(first, plan_.length, kStreams * depth_);
@@ -64,7 +67,8 @@ class ByDots {
     return hwy::DivCeil(std::min(whole, search.table.rows), kStreams);
   }
 
-  HWY_NOINLINE void CompareInStreams(Rows table, const Queries<Work>& queries, int64_t first_row) {
+  HWY_NOINLINE void CompareInStreams(const Rows& table, const Queries<Work>& queries,
+                                     int64_t first_row) {
     const int64_t gap = hwy::DivCeil(table.count, kStreams);
     for (int64_t first = 0; first < gap; first += depth_) {
       const Streams block{table.Part(first, plan_.length).data, std::min(depth_, gap - first), gap,
@@ -88,7 +92,7 @@ class ByDots {
   }
 
   // Turns the first line of the sums, which has the squares, into each row's 1 / d.
-  HWY_NOINLINE void Invert(const Streams& block, int32_t type, UnitRows<Work> queries) {
+  HWY_NOINLINE void Invert(const Streams& block, int32_t type, const UnitRows<Work>& queries) {
     DoubtfulRows<kMaxRows> doubtful;
     InvertNorms(plan_, block.count(), sums_.get(), sums_.get(), denominators_, doubtful);
     for (int64_t i = 0; i < doubtful.count; ++i) {
@@ -101,7 +105,7 @@ class ByDots {
     }
   }
 
-  bool IsZero(Rows row) const {
+  bool IsZero(const Rows& row) const {
     bool has_any = false;
     WithInputType(row.type, [&](auto element) {
       const auto* values = static_cast<const Unaligned<decltype(element)>*>(row.data);
@@ -111,7 +115,7 @@ class ByDots {
   }
 
   // Normalises the row first, so that its dot products are its cosines.
-  HWY_NOINLINE void Redo(Rows values, int64_t index, UnitRows<Work> queries) {
+  HWY_NOINLINE void Redo(const Rows& values, int64_t index, const UnitRows<Work>& queries) {
     const UnitRowBuffer<Work> buffer(1, RowPitch<Work>(plan_.length));
     const UnitRows<Work> unit = buffer.Part(0, 1);
     Normaliser<Work>::Run(plan_, values, unit);
@@ -124,7 +128,7 @@ class ByDots {
   }
 
   // The result of the first query and the block's first row is element `start`.
-  HWY_NOINLINE void Finish(const Streams& block, UnitRows<Work> queries, int64_t start) {
+  HWY_NOINLINE void Finish(const Streams& block, const UnitRows<Work>& queries, int64_t start) {
     const int64_t pitch = pitch_;
     const int64_t count = block.count();
     const Work* inverses = sums_.get();

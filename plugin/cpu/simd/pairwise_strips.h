@@ -34,9 +34,11 @@ class ByStrips {
         strip_maker_(plan_),
         scores_(kTileRows * width_) {}
 
-  void PrepareQueries(Rows from, UnitRows<Work> to) { Prepare(from, to, search_.table_is_a); }
+  void PrepareQueries(const Rows& from, const UnitRows<Work>& to) {
+    Prepare(from, to, search_.table_is_a);
+  }
 
-  void Compare(Rows table, const Queries<Work>& queries) {
+  void Compare(const Rows& table, const Queries<Work>& queries) {
     for (int64_t row = 0; row < table.count; row += block_rows_) {
       const Rows rows = table.Part(row, plan_.length, block_rows_);
       const UnitRows<Work> block = block_.Part(0, rows.count);
@@ -79,11 +81,12 @@ class ByStrips {
     return hwy::RoundUpTo(std::min(block_rows_, input.rows), Io::kCount);
   }
 
-  void Prepare(Rows from, UnitRows<Work> to, bool as_strips) const {
+  void Prepare(const Rows& from, const UnitRows<Work>& to, bool as_strips) const {
     as_strips ? strip_maker_.Run(from, to) : Normaliser<Work>::Run(plan_, from, to);
   }
 
-  HWY_NOINLINE void Multiply(UnitRows<Work> a, UnitRows<Work> b, int64_t start, Lookahead& ahead) {
+  HWY_NOINLINE void Multiply(const UnitRows<Work>& a, const UnitRows<Work>& b, int64_t start,
+                             Lookahead& ahead) {
     const int64_t c_pitch = search_.pairs.c_pitch;
     Scores<Work> scores{scores_.get(), width_, a.denominators, a.count, b.denominators, b.count};
     const bool is_direct = plan_.type == kWorkType<Work> && !MayClamp(scores, plan_.min_product);
@@ -103,29 +106,38 @@ class ByStrips {
 
   // Up to kRows of A with all of b.
   template <int kRows = kTileRows>
-  HWY_NOINLINE void MultiplyRows(UnitRows<Work> a, const UnitRows<Work> b, Element* c,
-                                 int64_t c_pitch, Lookahead& lookahead) const {
-    if (a.count >= kRows) {
-      Lookahead ahead = lookahead;
-      int64_t first = 0;
-      for (; first + kTileWidth <= b.count; first += kTileWidth) {
-        Tile<kRows, kTileStrips>(a, b.values + first * b.pitch, c + first, c_pitch, Whole{}, ahead);
-      }
-      for (; first < b.count; first += Io::kCount) {
-        Tile<kRows, 1>(a, b.values + first * b.pitch, c + first, c_pitch,
-                       std::min(Io::kCount, b.count - first), ahead);
-      }
-      lookahead = ahead;
-      if (a.count == kRows) return;
-      a = a.Part(kRows, a.count - kRows);
-      c += kRows * c_pitch;
+  HWY_INLINE void MultiplyRows(const UnitRows<Work>& a, const UnitRows<Work>& b, Element* c,
+                               int64_t c_pitch, Lookahead& ahead) const {
+    const int64_t done = a.count >= kRows ? kRows : 0;
+    if (done > 0) Tiles<kRows>(a.values, a.pitch, b, c, c_pitch, ahead);
+    if constexpr (kRows > 1) {
+      if (done == a.count) return;
+      MultiplyRows<(kRows > 4 ? 4 : kRows / 2)>(a.Part(done, a.count - done), b, c + done * c_pitch,
+                                                c_pitch, ahead);
     }
-    if constexpr (kRows > 1) MultiplyRows<(kRows > 4 ? 4 : kRows / 2)>(a, b, c, c_pitch, lookahead);
+  }
+
+  template <int kRows>
+  static HWY_NOINLINE void Tiles(const Work* a, int64_t a_pitch, const UnitRows<Work>& b,
+                                 Element* c, int64_t c_pitch, Lookahead& lookahead) {
+    // Copies, which no store can change, stay in registers.
+    Lookahead ahead = lookahead;
+    const auto [strips, denominators, pitch, count] = b;
+    int64_t first = 0;
+    for (; first + kTileWidth <= count; first += kTileWidth) {
+      Tile<kRows, kTileStrips>(a, a_pitch, strips + first * pitch, pitch - 1, c + first, c_pitch,
+                               Whole{}, ahead);
+    }
+    for (; first < count; first += Io::kCount) {
+      Tile<kRows, 1>(a, a_pitch, strips + first * pitch, pitch - 1, c + first, c_pitch,
+                     std::min(Io::kCount, count - first), ahead);
+    }
+    lookahead = ahead;
   }
 
   template <int kRows, int kStrips, class Extent>
-  HWY_INLINE void Tile(const UnitRows<Work> a, const Work* strips, Element* c, int64_t c_pitch,
-                       Extent extent, Lookahead& ahead) const {
+  static HWY_INLINE void Tile(const Work* a, int64_t a_pitch, const Work* strips, int64_t length,
+                              Element* c, int64_t c_pitch, Extent extent, Lookahead& ahead) {
     const auto for_each = [](const auto& visit) L2NORM_INLINE_LAMBDA {
       HWY_UNROLL(8)
       for (int r = 0; r < kRows; ++r) {
@@ -133,7 +145,6 @@ class ByStrips {
         for (int s = 0; s < kStrips; ++s) visit(r, s);
       }
     };
-    const int64_t length = plan_.length;
     alignas(kCacheLine) Work earlier[kRows][kStrips][Io::kCount];
     for (int64_t begin = 0;; begin += kRun) {
       Vector run[kRows][kStrips];
@@ -144,7 +155,7 @@ class ByStrips {
         ahead.Step<kL2>();
         for_each([&](int r, int s) L2NORM_INLINE_LAMBDA {
           const Vector column = hn::Load(Io::kTag, strips + (s * (length + 1) + at) * Io::kCount);
-          run[r][s] = hn::MulAdd(hn::Set(Io::kTag, a.values[r * a.pitch + at]), column, run[r][s]);
+          run[r][s] = hn::MulAdd(hn::Set(Io::kTag, a[r * a_pitch + at]), column, run[r][s]);
         });
       } while (++at < end);
       if (begin > 0) {

@@ -15,7 +15,7 @@ class StripMaker {
   explicit StripMaker(const CosinePlan& plan) : plan_(plan), copy_((plan.length + 1) * kSide) {}
 
   // `to` has room for whole strips. Spare lanes repeat the last row.
-  HWY_NOINLINE void Run(Rows from, UnitRows<Work> to) const {
+  HWY_NOINLINE void Run(const Rows& from, const UnitRows<Work>& to) const {
     for (int64_t first = 0; first < from.count; first += kRows) {
       const int64_t count = std::min(kRows, from.count - first);
       BlockSum<kRows> squares;
@@ -36,7 +36,7 @@ class StripMaker {
   static constexpr int64_t kRows = 128;
 
   // The first `rows` in the working type, where a whole vector may be read at each row's end.
-  HWY_INLINE const Element* Readable(Rows from, int64_t rows) const {
+  HWY_INLINE const Element* Readable(const Rows& from, int64_t rows) const {
     const int64_t count = rows * plan_.length;
     const int64_t overrun = -plan_.length & (kSide - 1);
     if (from.type == kWorkType<Work> && count + overrun <= from.count * plan_.length) {
@@ -76,7 +76,7 @@ class StripMaker {
     }
   }
 
-  HWY_INLINE void Invert(Rows from, const double* squares, UnitRows<Work> to) const {
+  HWY_INLINE void Invert(const Rows& from, const double* squares, const UnitRows<Work>& to) const {
     const int64_t length = plan_.length;
     alignas(kCacheLine) Work inverses[kRows];
     DoubtfulRows<kRows> doubtful;

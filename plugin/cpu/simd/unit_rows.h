@@ -86,7 +86,7 @@ HWY_INLINE void InvertNorms(const CosinePlan& plan, int64_t rows, const Sum* sum
 template <class Work>
 class Normaliser {
  public:
-  static HWY_NOINLINE void Run(const CosinePlan& plan, Rows from, UnitRows<Work> to) {
+  static HWY_NOINLINE void Run(const CosinePlan& plan, const Rows& from, const UnitRows<Work>& to) {
     for (int64_t first = 0; first < from.count; first += kRows) {
       const UnitRows<Work> batch = to.Part(first, std::min(kRows, from.count - first));
       const void* rows = from.Part(first, plan.length).data;
@@ -106,7 +106,7 @@ class Normaliser {
   static constexpr int64_t kRows = 16;
 
   static HWY_NOINLINE void RunBatch(const CosinePlan& plan, const Element* from, int64_t pitch,
-                                    UnitRows<Work> to) {
+                                    const UnitRows<Work>& to) {
     const int64_t length = plan.length;
     BlockSums<kRows, 1> sums;
     Loops::InBatches(to.count, sums, [&](int64_t first, int64_t rows) L2NORM_INLINE_LAMBDA {
@@ -124,10 +124,10 @@ class Normaliser {
     InvertNorms(plan, to.count, sums.of[kSquares].sum, inverses, to.denominators, doubtful);
     for (int64_t i = 0; i < doubtful.count; ++i) inverses[doubtful.rows[i]] = 1;
     for (int64_t row = 0; row < to.count; ++row) {
+      Work* values = to.values + row * to.pitch;
       const auto inverse = hn::Set(Io::kTag, inverses[row]);
       Io::ForEach(0, length, [&](int64_t at, auto extent) L2NORM_INLINE_LAMBDA {
-        hn::Store(Io::Load(from + row * pitch + at, extent) * inverse, Io::kTag,
-                  to.values + row * to.pitch + at);
+        hn::Store(Io::Load(from + row * pitch + at, extent) * inverse, Io::kTag, values + at);
       });
     }
     for (int64_t i = 0; i < doubtful.count; ++i) {
