@@ -53,7 +53,7 @@ class Job {
   size_t workspace_size() const { return workspace_size_; }
 
   const char* Run(const Operands& operands, void* workspace, Stream stream) const {
-    const auto& [computation, problem, dy, x, scale, out, dscale, b, cosine] = operands;
+    const auto& [computation, problem, dy, x, scale, out, dscale, b, cosine, b_type] = operands;
     if (workspace_size_ > 0 && (workspace == nullptr || !IsAligned(workspace))) {
       return "this call needs a workspace, aligned to 16 bytes";
     }
@@ -240,7 +240,7 @@ size_t WorkspaceSize(const l2norm_problem* problem, Computation computation, boo
 
 const char* Enqueue(Operands operands, void* workspace, void* stream) {
   if (const char* error = CheckOperands(operands)) return error;
-  auto& [computation, problem, dy, x, scale, out, dscale, b, cosine] = operands;
+  auto& [computation, problem, dy, x, scale, out, dscale, b, cosine, b_type] = operands;
   if (problem.scale_count == 0) dscale = nullptr;
   for (const void* tensor : std::initializer_list<const void*>{dy, x, scale, out, dscale}) {
     if (reinterpret_cast<uintptr_t>(tensor) % ElementSize(problem.type) != 0) {
