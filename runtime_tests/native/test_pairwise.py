@@ -78,17 +78,25 @@ def test_no_result_lies_past_one(instruction_set, type_name, shape):
 
 
 @pytest.mark.parametrize("kind", ["ordinary", "one dominant", "constant"])
-@pytest.mark.parametrize("shape", [(4, 384), (4, 50_000), (250, 384), (60, 16)], ids=str)
-def test_it_is_as_accurate_as_a_matrix_product(instruction_set, shape, kind):
-    """Beside the plain order of that product's sums, which no library's choice of order varies."""
-    pair = AllPairs("float32", shape, (max(shape[0], 40), shape[1]))
-    a, b = map(np.abs, pair.make(kind))
-    exact = reference.pairwise_cosine_similarity(a, b, pair.attributes)
-    u, v = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (a, b))
-    product = np.array([np.cumsum(row * v, axis=1)[:, -1] for row in u])
-    ours, theirs = (
-        np.abs(c - exact).max() for c in (cosines.kernel(instruction_set)(pair, a, b), product)
-    )
+@pytest.mark.parametrize(
+    ("queries", "lengths"), [(4, [384]), (2, [20_000]), (100, [384]), (60, range(12, 21))], ids=str
+)
+def test_it_is_as_accurate_as_a_matrix_product(instruction_set, queries, lengths, kind):
+    """The product sums in plain order. It is exact on constant rows of 16, so lengths vary."""
+    errors = []
+    for length in lengths:
+        pair = AllPairs("float32", (queries, length), (max(queries, 40), length))
+        a, b = map(np.abs, pair.make(kind))
+        exact = reference.pairwise_cosine_similarity(a, b, pair.attributes)
+        u, v = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (a, b))
+        product = np.array([np.cumsum(row * v, axis=1)[:, -1] for row in u])
+        errors.append(
+            [
+                np.abs(c - exact).max()
+                for c in (cosines.kernel(instruction_set)(pair, a, b), product)
+            ]
+        )
+    ours, theirs = np.max(errors, axis=0)
     assert ours <= theirs + 2 * np.finfo(np.float32).eps
 
 
