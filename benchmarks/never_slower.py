@@ -1,10 +1,11 @@
-"""Every spelling and model of the tests, fused beside stock: time, peak memory and load time.
+"""The tests' spellings and models, and random cosines, fused beside stock: time and memory.
 
-python -m benchmarks.never_slower [GROUP]...
+python -m benchmarks.never_slower [GROUP]... [--seed N]
 """
 
+import random
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -14,6 +15,7 @@ import onnx
 import typer
 
 import l2norm
+from benchmarks.drawn_cosines import drawn_cosines
 from benchmarks.files import FOLDER, Folder
 from benchmarks.summary import spread
 from benchmarks.tested_forms import GROUPS
@@ -27,6 +29,7 @@ from runtime_tests.graph.support import parse
 
 # Each route's limit, as its time over the stock file's.
 LIMITS = {"with the library": 1.05, "without it": 1.10}
+NAMES = [*GROUPS, "drawn", "load"]
 LOADED_NODES = 800
 MEMORY_NOISE = 1.0  # in MB
 
@@ -107,17 +110,21 @@ def print_load_times(threads: int) -> None:
 
 
 def main(
-    groups: Annotated[list[str] | None, typer.Argument(help=f"{', '.join(GROUPS)}, load")] = None,
+    groups: Annotated[list[str] | None, typer.Argument(help=", ".join(NAMES))] = None,
+    seed: Annotated[int | None, typer.Option(help="Draw an earlier run's cosines.")] = None,
     threads: int = 1,
     seconds: Annotated[float, typer.Option(help="How long to time a row that misses.")] = 1.0,
     folder: Folder = FOLDER,
 ) -> None:
-    for group in groups or [*GROUPS, "load"]:
+    seed = random.randrange(10**6) if seed is None else seed
+    files: dict[str, Callable[[Path], Iterable[Path]]] = {**GROUPS}
+    files["drawn"] = partial(drawn_cosines, seed=seed)
+    for group in groups or NAMES:
         if group == "load":
             print_load_times(threads)
         else:
-            print_group(group, GROUPS[group](folder / group), threads, seconds)
-    print_line(machine.summary(machine.describe()))
+            print_group(group, files[group](folder / group), threads, seconds)
+    print_line(f"{machine.summary(machine.describe())}; threads {threads}, seed {seed}")
 
 
 if __name__ == "__main__":

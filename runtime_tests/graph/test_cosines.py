@@ -2,12 +2,10 @@
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import pytest
 
 import l2norm
 from l2norm import spec
-from l2norm.graph import fuse_model
 from l2norm.spec import CosineAttributes
 from runtime_tests.graph.support import assert_same, fuse_checked, make_feeds, op_types, parse, run
 from runtime_tests.verify.pairs import assert_proven, verified
@@ -97,11 +95,15 @@ def fused_ops(body, x=ROWS, batch=5):
     return op_types(fused.graph), report, fused
 
 
+def heavy(ops):
+    return [op for op in ops if op not in ("Squeeze", "Unsqueeze")]
+
+
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_spelling_becomes_one_node(name):
     body, attributes = SPELLINGS[name]
     ops, report, fused = fused_ops(body)
-    assert [op for op in ops if "squeeze" not in op.lower()] == [spec.COSINE]
+    assert heavy(ops) == [spec.COSINE]
     assert [site.attributes for site in report.sites] == [attributes]
     assert not report.refusals
     assert l2norm.fuse(l2norm.unfuse(fused))[1].sites[0].attributes.epsilons == attributes.epsilons
@@ -125,7 +127,7 @@ def test_one_query_against_a_table(name, other):
 )
 def test_a_table_is_not_normalised_for_a_product_with_one_query(query, product):
     ops, *_ = fused_ops(f"{UNITS} {product}", f"float[b, 4] x, float[{query}] z")
-    assert [op for op in ops if "squeeze" not in op.lower()] == [spec.COSINE]
+    assert heavy(ops) == [spec.COSINE if query == "4" else spec.PAIRWISE]
 
 
 @pytest.mark.parametrize("name", ["normalise first", "quotient"])
@@ -134,50 +136,6 @@ def test_a_broadcast_along_the_summed_axis_is_no_cosine(name, other):
     model = parse(SPELLINGS[name][0], f"float[b, 3, 4] x, float[{other}] z", "float[b, 3] y")
     feeds = {**make_feeds(model), "z": np.full((5, 3, 1), 2, np.float32)}
     assert spec.COSINE not in op_types(fuse_checked(model, feeds)[0].graph)
-
-
-EXPANDED = """a = Unsqueeze(w, second) c = Unsqueeze(k, first) i = Shape<end=1>(w) j = Shape(k)
-    both = Concat<axis=0>(i, j) x = Expand(a, both) z = Expand(c, both)"""
-PAIRS = "float[b, 4] w, float[rows, 4] k"
-
-
-@pytest.mark.parametrize("inputs", [PAIRS, "float[5, 4] w, float[3, 4] k"])
-@pytest.mark.parametrize("spread", [EXPANDED, "x = Unsqueeze(w, second) z = Unsqueeze(k, first)"])
-@pytest.mark.parametrize("name", ["normalise first", "keras"])
-def test_all_pairs_are_a_matmul(name, spread, inputs):
-    ops, report, _ = fused_ops(f"{spread} {SPELLINGS[name][0]}", inputs)
-    heavy = [op for op in ops if op not in ("Squeeze", "Unsqueeze", "Transpose")]
-    assert heavy == [spec.FORWARD, spec.FORWARD, "MatMul"]
-    assert "MatMul" in report.notes[0]
-
-
-def test_all_pairs_under_a_clamped_product_keep_their_norms():
-    body = f"x = Unsqueeze(w, second) z = Unsqueeze(k, first) {SPELLINGS['torchscript'][0]}"
-    ops, *_ = fused_ops(body, PAIRS)
-    assert (ops.count("MatMul"), ops.count("ReduceSum")) == (1, 2)
-
-
-def test_all_pairs_on_channels_with_a_batch():
-    body = """u = LpNormalization<axis=2>(x) v = LpNormalization<axis=2>(z) p = Mul(u, v)
-        y = ReduceSum(p, third)"""
-    assert "MatMul" in fused_ops(body, "float[b, 1, 4, 2, 3] x, float[b, 6, 4, 1, 1] z")[0]
-
-
-@pytest.mark.parametrize("batch", ["b", "5"])
-def test_a_constant_table_is_left_for_the_runtime_to_fold(batch):
-    table = "k = Constant<value=float[2, 4] {1, 2, 3, 4, 0, 1, 0, -1}>()"
-    ops, report, _ = fused_ops(f"{table} {EXPANDED} {UNITS} {TOTAL}", f"float[{batch}, 4] w")
-    assert (len(report.sites), ops.count("MatMul"), ops.count("Expand")) == (1, 1, 0)
-
-
-def test_training_keeps_nodes_that_have_a_gradient():
-    for inputs, product in ((ROWS, "Mul"), (PAIRS, "MatMul")):
-        spread = EXPANDED if inputs == PAIRS else ""
-        model = ir.from_proto(
-            parse(f"{spread} {SPELLINGS['one node each'][0]}", inputs, "float[] y")
-        )
-        assert [site.op for site in fuse_model(model, trainable=True).sites] == [spec.FORWARD] * 2
-        assert product in [node.op_type for node in model.graph]
 
 
 @pytest.mark.parametrize(

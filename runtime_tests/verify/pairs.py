@@ -8,7 +8,6 @@ import numpy as np
 import onnx
 
 from l2norm.graph import rewrite
-from l2norm.graph.match.cosines import Cosine
 from l2norm.verify import verify
 
 
@@ -49,11 +48,7 @@ def plant(monkeypatch, factor=1, **attributes):
         for node, match in survey.matches.items():
             survey.matches[node] = wrong(replace(match, coefficient=match.coefficient * factor))
         for node, plan in survey.dots.items():
-            if isinstance(plan, Cosine):
-                survey.dots[node] = wrong(plan)
-            else:
-                pending = tuple(match and wrong(match) for match in plan.pending)
-                survey.dots[node] = replace(plan, pending=pending)
+            survey.dots[node] = wrong(plan)
         start(self, model, survey, *arguments, **options)
 
     monkeypatch.setattr(rewrite.Rewriter, "__init__", faulty)

@@ -85,7 +85,6 @@ FAULTS = [
     ("clamped_product", {"min_product": 1.1e-3}),
     ("clamped_product", {"min_product": 0.0, "min_norm": 1e-3}),
     ("clamped_product", {"min_product": 0.0, "min_norm": 1e-3**0.5}),
-    ("all_pairs", {"axes": (-2,)}),
     ("moved", {"axes": (-2,)}),
 ]
 
@@ -102,15 +101,6 @@ def test_a_fault_differs_in_a_branch_not_taken(form, fault, dtype, monkeypatch):
 def test_a_right_rewrite_agrees_in_a_branch_not_taken(form):
     model = model_of(form, is_reached=False)
     assert_proven(verified(rewritten(model), model))
-
-
-@pytest.mark.parametrize("form", ["all_pairs_expanded", "all_pairs_clamped_product"])
-def test_a_matmul_along_the_wrong_axis_differs(form):
-    model = model_of(form)
-    edited = rewritten(model)
-    (transpose,) = (node for node in edited.graph.node if node.op_type == "Transpose")
-    transpose.attribute[0].ints[:] = [0, 1, 2]
-    assert_node_differs(verified(edited, model))
 
 
 def test_the_cosine_of_a_tensor_with_itself():

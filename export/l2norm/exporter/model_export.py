@@ -71,7 +71,7 @@ def export(
         training.note_batch_statistics(exported)
     held = weights.hold(exported, model) if weights_may_change else {}
     with recording_epsilons(exported):
-        report = fuse_model(exported, trainable=weights_may_change)
+        report = fuse_model(exported, trainable=trainable)
     if requested_opset and requested_opset != (opset := exported.opset_imports[""]):
         report.notes.append(f"The file has opset {opset}, not the requested {requested_opset}.")
     widen_vanishing_guards(exported, report)

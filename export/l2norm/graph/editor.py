@@ -55,15 +55,18 @@ class Editor:
 
     def arrange(self, operand: Operand, labels: Sequence[Hashable]) -> ir.Value:
         """Put the operand's axes in the order of `labels`, with length 1 for any that it lacks."""
-        value, own = operand
-        wanted = tuple(label if label in operand.axes else None for label in labels)
-        if own == wanted:
+        value, own, long = operand
+        # An axis of length 1 keeps its place where it can, since the user may yet lengthen it.
+        present = [label for label in own if label in labels and label is not None]
+        if present != [label for label in labels if label in present]:
+            present = [label for label in own if label in long]
+        order = [label for label in labels if label in present]
+        if _only(present, own) == _only(present, labels):
             return value
-        present, order = ([label for label in side if label is not None] for side in (own, wanted))
-        value = self._with_units("Squeeze", value, own)
+        value = self._with_units("Squeeze", value, _only(present, own))
         if present != order:
             value = self.insert("Transpose", value, perm=list(map(present.index, order)))
-        return self._with_units("Unsqueeze", value, wanted)
+        return self._with_units("Unsqueeze", value, _only(present, labels))
 
     def _with_units(self, op_type: str, value: ir.Value, labels: Sequence[Hashable]) -> ir.Value:
         if not (axes := [axis for axis, label in enumerate(labels) if label is None]):
@@ -114,6 +117,10 @@ class Editor:
     def _set_inputs(self, node: ir.Node, inputs: Sequence[ir.Value]) -> None:
         self._released.update((value, None) for value in node.inputs if value is not None)
         nodes.set_inputs(node, inputs)
+
+
+def _only(kept: Sequence[Hashable], labels: Sequence[Hashable]) -> list[Hashable]:
+    return [label if label in kept else None for label in labels]
 
 
 def _is_used(value: ir.Value) -> bool:

@@ -53,8 +53,10 @@ def fuse_model(model: ir.Model, *, trainable: bool = False) -> Report:
     for node in in_order(model.graph):
         if node.domain == spec.DOMAIN:
             _note_broadcast(node, survey)
-            for output in node.outputs:
-                is_stale |= annotate(output, survey.facts[output])
+            # The fallback for all pairs is faster if it knows its inputs' ranks.
+            inputs = filter(None, node.inputs) if node.op_type == spec.PAIRWISE else ()
+            for value in (*inputs, *node.outputs):
+                is_stale |= annotate(value, survey.facts[value])
     for node in our_nodes(model):
         if not has_references(node):
             (report.sites if node in rewritten else report.existing).append(Site.of(node))

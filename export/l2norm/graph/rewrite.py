@@ -9,9 +9,10 @@ import onnx_ir as ir
 from l2norm import spec
 from l2norm.graph.editor import Editor
 from l2norm.graph.fallback import STYLE, Expansion, Style
-from l2norm.graph.match.cosines import AllPairs, Cosine
+from l2norm.graph.match.cosines import Cosine
 from l2norm.graph.match.dots import Operand, labelled, product_labels
 from l2norm.graph.match.facts import Fact, is_unnamed, likely
+from l2norm.graph.match.pairing import held_type
 from l2norm.graph.match.scales import Match
 from l2norm.graph.match.survey import Survey
 from l2norm.graph.nodes import node_attributes, node_name, reads_contents
@@ -22,7 +23,7 @@ def annotate(value: ir.Value, like: Fact) -> bool:
     """Describe our node's output, which other tools cannot infer. True if its shape changed."""
     if value.type is None and like.dtype is not None:
         value.dtype = like.dtype
-    if like.shape is None or value.is_graph_output():
+    if like.shape is None or value.is_graph_output() or value.producer() is None:
         return False
     declared = value.shape
     dims = [None if is_unnamed(dim) else likely(dim) for dim in like.shape]
@@ -78,7 +79,7 @@ class Rewriter:
         attributes = node_attributes(match.attributes, match.stash)
         attributes[STYLE] = (match.style | Style.SCALE_BROADCASTS).value
         op_type = spec.SCALED_FORWARD if scales else spec.FORWARD
-        if not self._facts[x].is_constant:
+        if not self._facts[x].is_normalised_at_load:
             y = insert(op_type, *inputs, **attributes)
             y.dtype = match.dtype  # which may be known only from the chain
             return y
@@ -90,42 +91,30 @@ class Rewriter:
             self._editor.adopt(step)
         return y
 
-    def _dot(self, last: ir.Node, plan: Cosine | AllPairs) -> ir.Value:
-        result = self._cosine(plan) if isinstance(plan, Cosine) else self._all_pairs(last, plan)
-        dtype = self._facts[last.outputs[0]].dtype
-        if dtype is None or dtype == self._facts[plan.dot.a.value].dtype:
-            return result
-        return self._editor.insert("Cast", result, to=int(dtype))  # a 16-bit sum in float32
+    def _dot(self, last: ir.Node, plan: Cosine) -> ir.Value:
+        editor, (a, b, dtype) = self._editor, plan.pairing
+        if plan.op_type == spec.COSINE:
+            span = spec.axis_span(plan.attributes.axes, len(a.labels))
+            kept = (None,) * len(span) * getattr(plan.attributes, "keepdims", 0)
+            labels = (*a.labels[: span.start], *kept, *a.labels[span.stop :])
+        else:
+            labels = (*max(a.labels[:-2], b.labels[:-2], key=len), a.labels[-2], b.labels[-2])
+        if plan.op_type == "MatMul":
+            self.notes.append(f"{node_name(last)!r} compares all pairs of rows with a MatMul.")
+            columns = editor.arrange(b.operand, (*b.labels[:-2], *b.labels[:-3:-1]))
+            scores = editor.insert("MatMul", editor.arrange(*a), columns)
+        else:
+            left = self._cast(editor.arrange(*a), dtype)
+            right = self._cast(editor.arrange(*b), held_type(b.operand.value, dtype, self._facts))
+            attributes = {**node_attributes(plan.attributes, plan.stash), STYLE: plan.style.value}
+            scores = editor.insert(plan.op_type, left, right, **attributes)
+        axes = (a.operand.axes | b.operand.axes).intersection(labels)
+        result = editor.arrange(Operand(scores, labels, axes), plan.result)
+        return self._cast(result, self._facts[last.outputs[0]].dtype or dtype)
 
-    def _cosine(self, plan: Cosine) -> ir.Value:
-        (a, b, result, _), editor = plan.dot, self._editor
-        attributes = {**node_attributes(plan.attributes, plan.stash), STYLE: plan.style.value}
-        cosine = editor.insert(spec.COSINE, a.value, editor.arrange(b, a.labels), **attributes)
-        span = spec.axis_span(plan.attributes.axes, len(a.labels))
-        kept = (None,) * len(span) * plan.attributes.keepdims
-        labels = (*a.labels[: span.start], *kept, *a.labels[span.stop :])
-        return editor.arrange(Operand(cosine, labels), result)
-
-    def _all_pairs(self, last: ir.Node, plan: AllPairs) -> ir.Value:
-        dot, arrange = plan.dot, self._editor.arrange
-        [summed], sides = dot.summed, [dot.a, dot.b]
-        for position, match in enumerate(plan.pending):
-            if match:
-                x, labels = sides[position]
-                attributes = replace(match.attributes, axes=(labels.index(summed),))
-                y = self._normalise(replace(match, x=x, attributes=attributes))
-                sides[position] = Operand(y, labels)
-        # Runtimes prepare a constant on the right once, at load.
-        a, b = sorted(sides, key=lambda side: self._facts[side.value].is_constant)
-        row, column = (
-            next((label for label in dot.result[::-1] if label in own.axes - other.axes), None)
-            for own, other in ((a, b), (b, a))
-        )
-        batch = [label for label in dot.result if label in (a.axes | b.axes) - {row, column}]
-        left, right = arrange(a, [*batch, row, summed]), arrange(b, [*batch, summed, column])
-        self.notes.append(f"{node_name(last)!r} compares all pairs of rows with a MatMul.")
-        product = self._editor.insert("MatMul", left, right)
-        return arrange(Operand(product, (*batch, row, column)), dot.result)
+    def _cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        is_needed = self._facts[value].dtype != dtype
+        return self._editor.insert("Cast", value, to=int(dtype)) if is_needed else value
 
     def _redirect_shape_readers(self, match: Match) -> None:
         """Point nodes that read only the shape or type of a removed, unscaled output at x."""

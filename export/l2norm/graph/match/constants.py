@@ -35,7 +35,8 @@ _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
 }
 _KEEP_VALUES = MOVES - CASTS
 _REARRANGE = frozenset({"Concat", "Gather", "Range", "Slice"})
-FOLDABLE = frozenset(_ARITHMETIC) | _KEEP_VALUES | _REARRANGE | CASTS | {"ConstantOfShape"}
+REARRANGING = MOVES | _REARRANGE
+FOLDABLE = REARRANGING | {*_ARITHMETIC, "ConstantOfShape", "ReduceProd"}
 
 
 def working_array(array: np.ndarray, dtype: ir.DataType) -> np.ndarray:
@@ -136,6 +137,8 @@ def evaluate(
             result = np.broadcast_to(first.reshape(()), shape or ())
         elif shape is not None and (op_type in RESHAPES or op_type == "Identity"):
             result = first.reshape(shape)
+        elif op_type == "ReduceProd" and shape is not None and first.size <= 1:
+            result = np.broadcast_to(first.reshape(()) if first.size else 1, shape)
         elif len(known) < len(inputs):
             return None
         elif op_type in _ARITHMETIC and not attributes.get("fmod"):

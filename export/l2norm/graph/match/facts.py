@@ -55,6 +55,13 @@ class Fact:
     is_constant: bool = False
     shape_of: "Fact | None" = None  # set on the whole result of a Shape node
     is_rank_doubtful: bool = False  # the rank comes from value_info, which may be stale
+    is_folded: bool = False  # ONNX Runtime has the contents once it has loaded the model
+    tensor: ir.TensorProtocol | None = None  # set on a stored constant that can be read
+
+    @property
+    def is_normalised_at_load(self) -> bool:
+        """ONNX Runtime folds only what it has a CPU kernel for, and so no 16-bit arithmetic."""
+        return self.is_folded and self.dtype not in _HALVES
 
     @property
     def ints(self) -> list[int] | None:
@@ -64,7 +71,7 @@ class Fact:
         return self.data.ravel().tolist()
 
 
-_ABSENT = Fact(is_constant=True)
+_ABSENT = Fact(is_constant=True, is_folded=True)
 _Inferred = tuple[ir.DataType | None, tuple[Dim | None, ...] | None]
 
 
@@ -175,6 +182,8 @@ class Facts:
         self._literals: dict[Hashable, Fact] = {}
         self._inferred: dict[Hashable, list[_Inferred]] = {}
         self._numbers = count()
+        self._broadcasts: dict[Dim | None, frozenset[Dim | None]] = {1: frozenset()}
+        self.stored: list[Fact] = []
         for value in inputs:
             self.add_input(value, *_tensor_type(value))  # runtimes enforce these
 
@@ -205,12 +214,13 @@ class Facts:
         """Record a constant, and read it if it is small."""
         shape = tuple(tensor.shape.numpy())
         is_external = isinstance(tensor, ir.ExternalTensor)
-        if (
-            tensor.dtype not in _READABLE
-            or tensor.size > (_MAX_INDEX_ELEMENTS if is_external else constants.MAX_ELEMENTS)
-            or (isinstance(tensor, ir.ExternalTensor) and not tensor.base_dir)
-        ):
-            self[value] = Fact(tensor.dtype, shape, is_constant=True)
+        fact = Fact(tensor.dtype, shape, is_constant=True, is_folded=True)
+        if tensor.dtype not in _READABLE or not getattr(tensor, "base_dir", True):
+            self[value] = fact
+            return
+        if tensor.size > (_MAX_INDEX_ELEMENTS if is_external else constants.MAX_ELEMENTS):
+            self[value] = replace(fact, tensor=tensor)
+            self.stored.append(self[value])
             return
         try:
             array = read_array(tensor)
@@ -219,7 +229,8 @@ class Facts:
         key = (tensor.dtype, shape, array.tobytes())
         if key not in self._literals:
             data = constants.working_array(array, tensor.dtype)
-            self._literals[key] = Fact(tensor.dtype, shape, data, _fill(data), is_constant=True)
+            self._literals[key] = replace(fact, data=data, fill=_fill(data), tensor=tensor)
+            self.stored.append(self._literals[key])
         self[value] = self._literals[key]
 
     def add_node(self, node: ir.Node, attributes: Attributes) -> None:
@@ -256,7 +267,22 @@ class Facts:
                     )
                     for inferred, output in zip(types, node.outputs, strict=True)
                 ]
+                if node.op_type == "Expand":
+                    self._note_broadcast(inputs[0], inputs[1], self._computed[key][0])
             self._known.update(zip(node.outputs, self._computed[key], strict=True))
+
+    def broadcast_from(self, dim: Dim | None) -> frozenset[Dim | None]:
+        """The sizes other than 1 that were broadcast together to make this one."""
+        return self._broadcasts.get(likely(dim), frozenset({likely(dim)}))
+
+    def _note_broadcast(self, source: Fact, target: Fact, result: Fact) -> None:
+        """Of two variable sizes either may be 1, so an Expand's result gets a name of its own."""
+        if source.shape is None or target.data is None or result.shape is None:
+            return
+        shapes = source.shape, target.data.ravel().tolist(), result.shape
+        for a, b, dim in zip(*map(reversed, shapes), strict=False):
+            if isinstance(likely(dim), str) and dim not in (a, b) and b is not None:
+                self._broadcasts[dim] = self.broadcast_from(a) | self.broadcast_from(b)
 
     def is_copy(self, node: ir.Node) -> bool:
         """Whether a standard node is an Identity, or the Slice that exporters write for `x[:]`."""
@@ -395,8 +421,14 @@ def _fold(op_type: str, attributes: Attributes, inputs: Sequence[Fact], result: 
         data = None if source is None else constants.shape_array(source[part])
         whole = inputs[0] if part == slice(None) else None
         is_known = not constants.is_symbolic(data)
-        return replace(result, data=data, fill=_fill(data), is_constant=is_known, shape_of=whole)
-    is_constant = all(fact.is_constant for fact in inputs[: 1 if op_type == "CastLike" else None])
+        result = replace(result, is_constant=is_known, is_folded=is_known)
+        return replace(result, data=data, fill=_fill(data), shape_of=whole)
+    operands = inputs[: 1 if op_type == "CastLike" else None]
+    is_constant = all(fact.is_constant for fact in operands)
+    is_folded = op_type != "DequantizeLinear" and all(
+        fact.is_folded if op_type in constants.REARRANGING else fact.is_normalised_at_load
+        for fact in operands
+    )
     data = fill = None
     if op_type in constants.FOLDABLE and result.dtype in _READABLE:
         if (shape := _static(result.shape)) is not None:
@@ -408,4 +440,4 @@ def _fold(op_type: str, attributes: Attributes, inputs: Sequence[Fact], result: 
                 fill = _fill(constants.evaluate(op_type, fills, attributes, result.dtype, None))
     if data is not None:
         fill, is_constant = _fill(data), is_constant or not constants.is_symbolic(data)
-    return replace(result, data=data, fill=fill, is_constant=is_constant)
+    return replace(result, data=data, fill=fill, is_constant=is_constant, is_folded=is_folded)

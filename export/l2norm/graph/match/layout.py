@@ -1,7 +1,7 @@
 """Where each axis of the normalised tensor x has gone, in a tensor computed from x."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -134,6 +134,13 @@ class Layout:
         if result != terms[1 - position]:
             raise MismatchError("an Einsum does more than multiply by the norm")
         return self.unsqueeze(_left_out(result, terms[position]))
+
+    def relabel(self, labels: Sequence[Hashable], result: Sequence[Hashable]) -> "Layout":
+        """With its axes, which have these labels, placed as in `result`."""
+        if len(labels) != len(self.axes):
+            raise MismatchError(_UNKNOWN_RANK)
+        placed = dict(zip(labels, self.axes, strict=True))
+        return self._with(placed.get(label, _UNIT) for label in result)
 
     def transpose(self, permutation: Sequence[int] | None) -> "Layout":
         """The layout after Transpose."""

@@ -71,7 +71,7 @@ class Matcher:
         except ArithmeticError:
             self.refusals[node] = "its constants are out of range"
         self.normalised[step.output] = match or self._passed_on(step)
-        if match and self._facts[match.x].is_constant:
+        if match and self._facts[match.x].is_normalised_at_load:
             self.refusals[node] = "its input is a constant, which runtimes normalise once at load"
             return None
         return match
@@ -88,7 +88,7 @@ class Matcher:
         match = self.normalised.get(y)
         if match is None or y is None or y.graph is not step.output.graph:
             return None
-        if self._facts[match.x].is_constant:
+        if self._facts[match.x].is_normalised_at_load:
             return None
         return match if self._count_readers(y) == 1 else None
 
@@ -237,7 +237,7 @@ class Matcher:
         shape, rank = self._facts[factor].shape, len(match.layout.axes)
         if factor not in norm.factors or any(axis.is_repeated for axis in norm.layout.axes):
             return False
-        if shape is None or self._trainable or self._facts[match.x].is_constant:
+        if shape is None or self._trainable or self._facts[match.x].is_normalised_at_load:
             return False
         sizes = (1,) * max(rank, *(-axis for axis in match.attributes.axes)) + tuple(shape)
         return all(sizes[axis - rank * (axis >= 0)] == 1 for axis in match.attributes.axes)

@@ -1,16 +1,20 @@
 """Reads a value as a product of powers of norms and of other tensors."""
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import dropwhile
+from operator import not_
 from typing import NamedTuple
 
 import onnx_ir as ir
 
+from l2norm.graph.match.dots import MATRIX_PRODUCTS, read_dot
 from l2norm.graph.match.facts import Fact, Facts
 from l2norm.graph.match.norms import Norm
 from l2norm.graph.match.rules import FLOAT_TYPES, Tracer
-from l2norm.graph.nodes import CASTS, made_by
+from l2norm.graph.nodes import CASTS, made_by, origins
 
+_COPIES = ("Identity", "Reshape", *CASTS)
 _MAX_DEPTH = 10
 _LARGEST = 3.4e38  # exporters write this for "no upper bound"
 
@@ -20,6 +24,13 @@ class Denominator(NamedTuple):
 
     x: Fact
     epsilons: tuple[float, float, float]
+    place: tuple[tuple[int, ...], ...]  # which tells the two sides of x against itself apart
+
+    @classmethod
+    def of(cls, norm: Norm) -> "Denominator":
+        """The one that the norm is a power of."""
+        axes = (norm.layout.long(axis.sources) for axis in norm.layout.axes)
+        return cls(norm.layout.x, norm.epsilons, tuple(dropwhile(not_, axes)))
 
 
 class Clamped(NamedTuple):
@@ -59,31 +70,66 @@ class Monomial:
         return values if all(self.powers[value] == 1 for value in values) else []
 
 
-def read_monomial(
-    value: ir.Value, facts: Facts, tracer: Tracer, depth: int = 0, is_top: bool = True
-) -> Monomial:
-    """Expand the node that makes the value, and earlier nodes only if they hold a norm."""
-    form, leaf = tracer.forms.get(value), Monomial(powers={value: 1})
-    if isinstance(form, Norm) and not form.factors and form.coefficient > 0:
-        key = Denominator(form.layout.x, form.epsilons)
-        return Monomial(form.coefficient, {key: form.exponent}, (form,))
-    if (fill := facts[value].fill) is not None and set(facts[value].shape or ()) <= {1}:
-        return Monomial(fill) if 0 <= fill < _LARGEST else leaf
-    copy = made_by(value, "Identity", *CASTS)
-    node = copy or made_by(value, "Clip", "Div", "Max", "Mul", "Pow", "Reciprocal", "Sqrt")
-    is_cast_sum = copy and copy.inputs[0] and made_by(copy.inputs[0], "ReduceSum")
-    if node is None or depth > _MAX_DEPTH or not (is_top or form or is_cast_sum):
-        return leaf
-    if copy and facts[node.inputs[0]].dtype not in FLOAT_TYPES:
-        return leaf
-    inputs = [operand for operand in node.inputs[: 1 if copy else None] if operand is not None]
-    # Copies at the top do not count, so that a product behind a Cast is still looked into.
-    parts = [read_monomial(v, facts, tracer, depth + 1, is_top and bool(copy)) for v in inputs]
+class MonomialReader:
+    """Expands the node that makes a value, and earlier nodes only if they hold a norm.
+
+    It also looks through the copies and casts of what one of `sums` makes.
+    """
+
+    def __init__(self, facts: Facts, tracer: Tracer, sums: Sequence[str] = ()) -> None:
+        self._facts, self._tracer, self._sums = facts, tracer, sums
+
+    def read(self, value: ir.Value, depth: int = 0, is_top: bool = True) -> Monomial:
+        """A value that cannot be expanded is a key of its own."""
+        facts, form, leaf = self._facts, self._tracer.forms.get(value), Monomial(powers={value: 1})
+        if isinstance(form, Norm) and not form.factors and form.coefficient > 0:
+            return _of_norm(form)
+        if (fill := facts[value].fill) is not None and set(facts[value].shape or ()) <= {1}:
+            return Monomial(fill) if 0 <= fill < _LARGEST else leaf
+        if form and (product := made_by(value, *MATRIX_PRODUCTS)):
+            return self._outer_product(product) or leaf
+        copy = self._copy(value)
+        node = copy or made_by(value, "Clip", "Div", "Max", "Mul", "Pow", "Reciprocal", "Sqrt")
+        is_sum = copy and made_by(origins(value, *_COPIES)[-1], *self._sums)
+        if node is None or depth > _MAX_DEPTH or not (is_top or form or is_sum):
+            return leaf
+        inputs = [operand for operand in node.inputs[: 1 if copy else None] if operand is not None]
+        # Copies at the top do not count, so that a product behind a Cast is still looked into.
+        parts = [self.read(v, depth + 1, is_top and bool(copy)) for v in inputs]
+        result = _combined(node, parts, facts)
+        return result * Monomial(nodes=(node,)) if result else leaf
+
+    def _copy(self, value: ir.Value) -> ir.Node | None:
+        if (node := made_by(value, *_COPIES)) is None:
+            return None
+        before, after = self._facts[node.inputs[0]], self._facts[value]
+        keeps_shape = node.op_type != "Reshape" or before.shape == after.shape is not None
+        return node if keeps_shape and before.dtype in FLOAT_TYPES else None
+
+    def _outer_product(self, node: ir.Node) -> Monomial | None:
+        """A matrix product of two norms that sums over nothing."""
+        dot = read_dot(node, [value for value in node.inputs if value is not None], self._facts)
+        if dot is None or dot.summed:
+            return None
+        result = Monomial(nodes=(node,))
+        for value, labels, _ in (dot.a, dot.b):
+            norm = self._tracer.forms.get(value)
+            if not isinstance(norm, Norm) or norm.factors or norm.coefficient <= 0:
+                return None
+            result *= _of_norm(replace(norm, layout=norm.layout.relabel(labels, dot.result)))
+        return result
+
+
+def _of_norm(norm: Norm) -> Monomial:
+    return Monomial(norm.coefficient, {Denominator.of(norm): norm.exponent}, (norm,))
+
+
+def _combined(node: ir.Node, parts: Sequence[Monomial], facts: Facts) -> Monomial | None:
     result: Monomial | None = parts[0]
     if node.op_type in ("Div", "Mul"):
         result = parts[0] * parts[1] ** (1 if node.op_type == "Mul" else -1)
     elif node.op_type in ("Pow", "Reciprocal", "Sqrt"):
-        exponent = {"Reciprocal": -1, "Sqrt": 0.5}.get(node.op_type) or facts[inputs[-1]].fill
+        exponent = {"Reciprocal": -1, "Sqrt": 0.5}.get(node.op_type) or facts[node.inputs[-1]].fill
         is_positive = all(not isinstance(key, ir.Value) for key in parts[0].powers)
         result = parts[0] ** exponent if exponent and is_positive else None
     elif node.op_type == "Clip":
@@ -92,7 +138,7 @@ def read_monomial(
         result = _larger(parts[0], parts[1]) if is_max else None
     elif node.op_type == "Max":
         result = (len(parts) == 2 and (_larger(*parts) or _larger(*parts[::-1]))) or None
-    return result * Monomial(nodes=(node,)) if result else leaf
+    return result
 
 
 def _larger(a: Monomial, b: Monomial) -> Monomial | None:

@@ -20,6 +20,7 @@ from l2norm.graph.match.facts import Attributes, Fact, Facts, is_unnamed, likely
 from l2norm.graph.match.layout import Layout
 from l2norm.graph.match.norms import MEAN, TEST_MISUSED, Flawed, Form, Norm, Power, Threshold, View
 from l2norm.graph.match.reasons import MismatchError, fixable, other_order
+from l2norm.graph.match.tables import root_of
 from l2norm.graph.nodes import CASTS, MOVES, RESHAPES, STANDARD_DOMAINS, made_by, reads_contents
 
 FLOAT_TYPES = frozenset(map(ir.DataType, spec.TYPES.values()))
@@ -279,6 +280,8 @@ class Tracer:
         partial = self.forms.get(operand)
         if isinstance(partial, Norm) and partial.exponent == 2 and partial.is_plain:
             return partial
+        if root := root_of(self._facts[operand], self._facts.stored):
+            return Power(Layout.of(root), 2, style=Style.STORES_SQUARES | Style.SQUARES_BY_MUL)
         return self._powers.get(operand)
 
     def _self_product(self, step: Step) -> Power | None:

@@ -126,7 +126,11 @@ class Survey:
     def _before_repeating(self, node: ir.Node) -> Match | None:
         """A chain, or one of our nodes, whose input only repeats the rows of a smaller tensor."""
         match = self._matcher.normalised.get(node.outputs[0]) if node.outputs else None
-        if match is None or node.op_type in ("Identity", *CASTS) or self.facts[match.x].is_constant:
+        if (
+            match is None
+            or node.op_type in ("Identity", *CASTS)
+            or self.facts[match.x].is_normalised_at_load
+        ):
             return None
         repeat = repeated_rows(match.x, match.attributes.axes, self.facts)
         return replace(match, repeat=repeat) if repeat else None

@@ -11,11 +11,13 @@ from onnx_ir.passes.common import InlinePass, NameFixPass, shape_inference
 from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.graph import add_functions, fuse_model, load_model, save_model
+from l2norm.graph.fallback import Expansion
 from l2norm.graph.match.survey import INPUT_KIND
 from l2norm.graph.nodes import node_name
 from l2norm.graph.opset import standard_opset
 from l2norm.graph.protos import from_proto
 from l2norm.graph.tensors import read_tensor, tensor_slots
+from l2norm.graph.unfusion import expand_nodes
 from l2norm.ort.oldest import MAX_IR_VERSION, MAX_OPSET
 from l2norm.training.workarounds import gradient_mends
 from l2norm.training.workarounds.forward_mends import make_differentiable
@@ -23,6 +25,18 @@ from l2norm.training.workarounds.indices import check_before_statistics, check_i
 from l2norm.training.workarounds.logarithms import steady_logarithms
 
 _LARGEST_IN_MEMORY = 2**30  # bytes of weights; protobuf stops at twice that
+
+
+class _CosineAsChains(Expansion):
+    """A cosine node has no gradient, but its two normalisations have once they are fused again."""
+
+    def _cosine_with_axes(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        if self._is_used("min_product"):
+            return super()._cosine_with_axes(a, b)
+        return self._sum(self._op("Mul", *self._forward(a), *self._forward(b)))
+
+    def _in_range(self, cosine: ir.Value) -> ir.Value:
+        return cosine
 
 
 def prepare(
@@ -49,6 +63,7 @@ def prepare(
         if value.is_graph_input():
             graph.inputs.remove(value)  # Upstream adds each parameter as an input itself.
     InlinePass(lambda function: function.domain != spec.DOMAIN)(model)
+    expand_nodes(model, lambda node: _CosineAsChains if node.op_type in spec.COSINES else None)
     fuse_model(model, trainable=True)
     make_differentiable(model)
     shape_inference.infer_shapes(model)
