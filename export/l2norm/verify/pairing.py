@@ -121,4 +121,6 @@ def _ends_of_one_name(node: Candidate, other: Candidate) -> _Twins:
 
 
 def _any_ends(node: Candidate, other: Candidate) -> _Twins:
-    return list(product(node.ends, other.ends))
+    """The Cast that takes a cosine's scores back to float16 is part of it, and so comes first."""
+    ends = sorted(node.ends, key=lambda end: node.is_dot and end.dtype != ir.DataType.FLOAT16)
+    return list(product(ends, other.ends))
