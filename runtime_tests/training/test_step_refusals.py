@@ -203,7 +203,7 @@ def test_a_scheduler_is_named_and_its_rate_of_zero_refused(tmp_path):
         lambda y: y.sum() * y.detach().numpy().max(),
         lambda y: y.view(7).sum(),
         lambda y: torch.linalg.svdvals(y).sum(),
-        lambda y: F.avg_pool3d(y[None, None, None], (1, 2, 2)).sum(),
+        lambda y: F.grid_sample(y[None, None], X[None, None, :, :2], align_corners=False).sum(),
     ],
     ids=["branch on data", "NumPy", "wrong in PyTorch", "no ONNX form", "none for the gradient"],
 )

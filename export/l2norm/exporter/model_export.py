@@ -13,10 +13,10 @@ import onnx_ir as ir
 
 from l2norm.errors import L2NormError, first_cause, needs_extra
 from l2norm.graph import Report, Site, fuse_model, our_nodes
+from l2norm.graph.differentiable.forward_mends import make_differentiable
+from l2norm.graph.differentiable.padding import note_padding_rows
 from l2norm.graph.files import save_export
 from l2norm.ort.oldest import MAX_IR_VERSION
-from l2norm.training.workarounds.forward_mends import make_differentiable
-from l2norm.training.workarounds.padding import note_padding_rows
 
 with needs_extra("torch"):
     import torch
@@ -57,7 +57,7 @@ def export(
     requested_opset = options.get("opset_version")
     if trainable:
         options["opset_version"] = training.choose_opset(requested_opset, dynamo=use_dynamo)
-        padding_rows = training.try_forward(model, args, options.get("kwargs"))
+        padding_rows = training.try_forward(model, args, options.get("kwargs"), use_dynamo)
     if weights_may_change and not use_dynamo:
         options.update(torchscript.KEEP_WEIGHTS)
 

@@ -1,9 +1,10 @@
 """Where in the user's code something happened."""
 
 import os
+import re
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
@@ -16,6 +17,8 @@ from l2norm.errors import L2NormError
 _OURS = str(Path(l2norm.__file__).parent) + os.sep
 _PYTORCHS = str(Path(torch.__file__).parent) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
+_TRACERS_PACKAGES = {"torch", "sympy", "onnxscript", "onnx_ir"}
+_CALLED_FROM = ", called from "
 _CALLERS_OF_MODELS = {
     str(Path(_OURS, file)) for file in ("exporter/training/trial.py", "training/step/objective.py")
 }
@@ -26,23 +29,30 @@ def is_installed(file: str) -> bool:
     return file.startswith((_OURS, _PYTORCHS, _STANDARD, "<frozen")) or "-packages" + os.sep in file
 
 
-def is_model_code(file: str) -> bool:
-    """Whether the file may hold a model: any but Python's, PyTorch's and our own."""
+def is_model_code(frame: FrameType) -> bool:
+    """Whether it may run a model: any code but Python's, the tracer's and our own."""
+    file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
+    if module.split(".")[0] in _TRACERS_PACKAGES or (file == "<string>" and module != "__main__"):
+        return False
     is_pythons = file.startswith((_STANDARD, "<frozen")) and "-packages" + os.sep not in file
     return not (is_pythons or file.startswith((_OURS, _PYTORCHS, "<eval_with_key")))
 
 
 def _innermost(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """A model that only joins PyTorch's layers has no line, so the layer stands for it."""
     places: list[str] = []
+    layer = ""
     for frame, line in frames:
         file = frame.f_code.co_filename
         if file in _CALLERS_OF_MODELS:
             break
-        if is_model_code(file) and not (places and is_installed(file)):
+        if not layer and frame.f_code.co_name == "forward" and "self" in frame.f_locals:
+            layer = f" in {type(frame.f_locals['self']).__name__}"
+        if is_model_code(frame) and not (places and is_installed(file)):
             places.append(f"{file}:{line}")
             if not is_installed(file):
                 break
-    return " at " + ", called from ".join(places) if places else ""
+    return " at " + _CALLED_FROM.join(places) if places else layer
 
 
 def here() -> str:
@@ -52,27 +62,22 @@ def here() -> str:
     return _innermost(frames) if is_in_model else ""
 
 
-def of_branch() -> str:
-    """Like `here`, if the tracer is deciding a comparison of sizes for the model's own code."""
-    is_asked = False
-    for frame, line in traceback.walk_stack(None):
-        file, function = frame.f_code.co_filename, frame.f_code.co_name
-        if function == "__bool__":
-            is_asked = True
-        elif is_asked or is_model_code(file):
-            # The name goes into the graph, and the folders of the user's machine must not.
-            return f" at {Path(file).name}:{line}" if is_asked and is_model_code(file) else ""
-    return ""
+def without_folders(text: str) -> str:
+    """For what goes into a graph, which must not tell of the user's machine."""
+    return re.sub(r"(?:(?<= at )|(?<=, called from ))(?:(?!:\d).)*[/\\](?=[^/\\]*:\d)", "", text)
 
 
 @contextmanager
-def blamed(failure: str) -> Iterator[None]:
-    """Turn whatever the model's code raises into an error that gives its line."""
+def blamed(failure: str, latest: Callable[[], str] = str, advice: str = "") -> Iterator[None]:
+    """Turn whatever the model's code raises into an error that gives its line.
+
+    `latest` gives the line where the traceback has none, as in a backward pass.
+    """
     try:
         yield
     except L2NormError:
         raise
     except Exception as error:
-        place = _innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
+        place = _innermost(reversed(list(traceback.walk_tb(error.__traceback__)))) or latest()
         summary = str(error).strip().split("\n\n")[0] or type(error).__name__
-        raise L2NormError(f"{failure}{place}: {summary}") from error
+        raise L2NormError(f"{failure}{place}: {summary.rstrip('.')}{advice}") from error

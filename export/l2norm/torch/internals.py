@@ -3,9 +3,8 @@
 Each has no public equivalent, or is at least 1.5 times as fast as that equivalent.
 """
 
-import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch.compiler import is_compiling
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import tree_structure as tree_structure
 
 # The public torch.library.register_autograd supports neither forward mode nor torch.func.
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -140,83 +140,42 @@ def schema(operator: Any) -> Any:
     return getattr(operator, "_schema", None)
 
 
-def variable_sizes(
-    examples: Mapping[str, int], on_decision: Callable[[torch.SymBool, bool], None]
-) -> tuple[Any, dict[str, Any]]:
-    """A mode whose tensors hold no data, and sizes for them that a trace leaves variable."""
-    from torch._dynamo.source import ConstantSource
+def fake_mode(on_assumption: Callable[[Any], None]) -> Any:
+    """A mode whose tensors hold no data. It reports each condition on sizes that it assumes."""
     from torch._subclasses import FakeTensorMode
-    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    class Shapes(ShapeEnv):
-        def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
-            result = super().evaluate_sym_node(sym_node, *args, **kwargs)
-            if sym_node.pytype is bool and sym_node.expr.free_symbols:
-                on_decision(torch.SymBool(sym_node), bool(result))
-            return result
+    class Guards(list[Any]):
+        def append(self, guard: Any) -> None:
+            super().append(guard)
+            on_assumption(guard.expr)
 
-    shapes = Shapes()
-    sizes = {
-        name: shapes.create_symintnode(
-            shapes.create_symbol(size, ConstantSource(name), DimDynamic.DYNAMIC), hint=size
-        )
-        for name, size in examples.items()
-    }
-    return FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True, static_shapes=True), sizes
+    shapes = ShapeEnv(specialize_zero_one=False)
+    shapes.guards = Guards()
+    return FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True, static_shapes=True)
 
 
-def core_decompositions() -> Mapping[Any, Callable[..., Any]]:
-    from torch._decomp import core_aten_decompositions
+def new_size(mode: Any, example: int, least: int | None) -> torch.SymInt:
+    """A number that a trace under this mode leaves variable."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-    return core_aten_decompositions()
+    shapes = mode.shape_env
+    source = ConstantSource(f"size_{len(shapes.var_to_range)}")
+    symbol = shapes.create_symbol(example, source, DimDynamic.DYNAMIC, positive=bool(least) or None)
+    if least is not None:
+        shapes.constrain_symbol_range(symbol, least, shapes.var_to_range[symbol].upper)
+    return shapes.create_symintnode(symbol, hint=example)
+
+
+def sizes_may_be_one() -> AbstractContextManager[None]:
+    """Operators then take the path that is right for any size, as under `torch.onnx.export`."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
 def decompositions_of(operators: list[Any]) -> Mapping[Any, Callable[..., Any]]:
     from torch._decomp import get_decompositions
 
     return get_decompositions(operators)
-
-
-def onnx_registry(opset: int) -> Any:
-    """PyTorch's translations."""
-    from torch.onnx._internal.exporter import _registration
-
-    logging.getLogger(_registration.__name__).addFilter(lambda line: "torchvision" not in line.msg)
-    return _registration.ONNXRegistry.from_torchlib(opset)
-
-
-def onnx_decompositions(registry: Any) -> dict[Any, Callable[..., Any]]:
-    """For the operators that have no translation of their own."""
-    from torch.onnx._internal.exporter import _decomp
-
-    translated = set(_decomp.get_onnx_implemented_overloads(registry))
-    return _decomp.create_onnx_friendly_decomposition_table(translated)
-
-
-def promote_types(graph: torch.fx.GraphModule, is_mixed: Callable[[torch.fx.Node], bool]) -> None:
-    """Cast each mixed node's operands to one type. PyTorch's own pass runs every node again."""
-    from torch._dispatch.python import enable_python_dispatcher
-    from torch.onnx._internal.fx.passes import type_promotion
-
-    rules = type_promotion.TypePromotionTable()
-
-    class Promoter(type_promotion._TypePromotionInterpreter):
-        def run_node(self, n: torch.fx.Node) -> Any:
-            if type_promotion.get_type_promotion_rule(n, rules) and is_mixed(n):
-                return super().run_node(n)
-            return n.meta.get("val")
-
-    example = graph.graph.find_nodes(op="placeholder")[0].meta["val"]
-    with example.fake_mode, enable_python_dispatcher():
-        Promoter(graph, rules).run(enable_io_processing=False)
-
-
-def translate_into(model: Any, graph: torch.fx.Graph, registry: Any) -> None:
-    """`torch.onnx.export` would trace the graph twice more, which more than doubles the time."""
-    from torch.onnx._internal.exporter import _core, _ir_passes
-
-    for node in graph.nodes:
-        node.meta["nn_module_stack"] = {}  # Without one, each node logs a warning.
-    options: dict[str, Any] = {"owned_graphs": {}, "lower": "at_conversion", "registry": registry}
-    _core._translate_fx_graph(graph, model, graph_like=model.graph, **options)
-    _ir_passes.add_opset_imports(model)

@@ -7,6 +7,7 @@ import torch
 
 from l2norm.exporter.places import here
 from l2norm.exporter.python_state import Snapshot
+from l2norm.exporter.training import repeats
 from l2norm.exporter.training.watching import Watcher, cannot_keep, float_tensors
 from l2norm.torch.internals import tree_leaves
 
@@ -15,6 +16,7 @@ _REASON = (
     "l2norm.training.export_step keeps such changes"
 )
 _REPEATS = "the graph would repeat one call. Take the state out of the forward pass"
+_TOLERANCE = 1e-4  # for a GPU's kernels, which do not sum in a fixed order
 _ASSIGNMENTS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
 
 
@@ -41,35 +43,32 @@ class ChangeWatcher(Watcher):
         weights = *self._model.parameters(), *self._model.buffers()
         return Snapshot({"model": self._model}, weights)
 
-    def refuse_changes_by(
-        self, forward: Callable[[], list[torch.Tensor]], first_outputs: list[torch.Tensor]
-    ) -> None:
-        """Call this after a first pass, which is free to fill a cache."""
-        buffers = {name: buffer.clone() for name, buffer in self._model.named_buffers()}
-        python_state, outputs = self.snapshot(), forward()
-        for name, buffer in self._model.named_buffers():
-            if buffer in self._statistics or self._is_idle_count(name):
-                continue
-            if name not in buffers or not _same(buffers[name], buffer, tolerance=0):
-                raise cannot_keep(f"the change of the buffer {name!r} in each call", _REASON)
-        if culprit := python_state.first_difference(self.snapshot()):
-            raise cannot_keep(f"the change of {culprit!r} in each call", _REPEATS)
-        refuse_other_outputs(first_outputs, outputs, "the state")
+    def refuse_changes_by(self, run: Callable[[bool], list[torch.Tensor]]) -> None:
+        """`run` is as for `repeats.first_change`. A first call is free to fill a cache."""
+        earlier: dict[str, torch.Tensor] = {}
+
+        def watched(is_other: bool) -> list[torch.Tensor]:
+            outputs = run(is_other)
+            buffers = {
+                name: buffer.clone()
+                for name, buffer in self._model.named_buffers()
+                if buffer not in self._statistics and not self._is_idle_count(name)
+            }
+            for name in earlier.keys() & buffers.keys():
+                if not repeats.same(earlier[name], buffers[name], tolerance=0):
+                    raise cannot_keep(f"the change of the buffer {name!r} in each call", _REASON)
+            earlier.update(buffers)
+            return outputs
+
+        change = repeats.first_change(watched, self.snapshot, _TOLERANCE)
+        if change and change.is_endless:
+            raise cannot_keep(f"the change of {change.culprit!r} in each call", _REPEATS)
+        if change:
+            state = repr(change.culprit) if change.culprit else "the state"
+            raise cannot_keep(f"{state} that makes a second call's outputs differ", _REPEATS)
 
     def _is_idle_count(self, name: str) -> bool:
         """Batch normalisation reads its count only if its momentum is None."""
         owner, _, own_name = name.rpartition(".")
         momentum = getattr(self._model.get_submodule(owner), "momentum", 0)
         return own_name == "num_batches_tracked" and momentum is not None
-
-
-def refuse_other_outputs(first: list[torch.Tensor], later: list[torch.Tensor], state: str) -> None:
-    if len(first) != len(later) or not all(map(_same, first, later)):
-        raise cannot_keep(f"{state} that makes a second call's outputs differ", _REPEATS)
-
-
-def _same(first: torch.Tensor, second: torch.Tensor, tolerance: float = 1e-4) -> bool:
-    """By default, up to the rounding of kernels that do not sum in a fixed order."""
-    first, second = first.to_dense(), second.to_dense()
-    is_alike = (first.shape, first.dtype) == (second.shape, second.dtype)
-    return is_alike and first.allclose(second, tolerance, tolerance / 100, equal_nan=True)

@@ -4,8 +4,8 @@ import onnx_ir as ir
 import torch
 
 from l2norm.errors import L2NormError
+from l2norm.graph.differentiable.forward_mends import TRAINING_MOMENTUM
 from l2norm.ort.oldest import MAX_OPSET
-from l2norm.training.workarounds.forward_mends import TRAINING_MOMENTUM
 
 # The oldest that the default exporter writes. From 20 on GELU is one node, whose gradient
 # ignores the `approximate` attribute.

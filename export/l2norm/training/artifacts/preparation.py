@@ -11,6 +11,7 @@ from onnx_ir.passes.common import InlinePass, NameFixPass, shape_inference
 from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.graph import add_functions, fuse_model, load_model, save_model
+from l2norm.graph.differentiable.forward_mends import make_differentiable
 from l2norm.graph.fallback import Expansion
 from l2norm.graph.match.survey import INPUT_KIND
 from l2norm.graph.nodes import node_name
@@ -20,7 +21,6 @@ from l2norm.graph.tensors import read_tensor, tensor_slots
 from l2norm.graph.unfusion import expand_nodes
 from l2norm.ort.oldest import MAX_IR_VERSION, MAX_OPSET
 from l2norm.training.workarounds import gradient_mends
-from l2norm.training.workarounds.forward_mends import make_differentiable
 from l2norm.training.workarounds.indices import check_before_statistics, check_indices
 from l2norm.training.workarounds.logarithms import steady_logarithms
 

@@ -73,9 +73,23 @@ class AllPairs:
 
         def unit(x: Tensor) -> Tensor:
             is_whole = x.dim() >= -dim and x.shape[dim] == shape[dim]
-            return self._normalize(x if is_whole else x.expand(shape), dim=dim, eps=eps)
+            x = x if is_whole else x.expand(shape)
+            y = normalize(self._rows(x, dim), dim=dim, eps=eps)
+            if y.requires_grad:
+                y.register_hook(partial(_with_clamped_norms_gradient, y.detach(), dim))
+            return self._remember(Tensor.expand_as, 1, y, x)
 
         return self._sum(self._remember(torch.mul, 2, unit(x1), unit(x2)), dim)
+
+
+def _with_clamped_norms_gradient(y: Tensor, dim: int, dy: Tensor) -> Tensor:
+    """PyTorch's cosine clamps a norm behind autograd's back, so a short row's norm has a gradient.
+
+    This adds it. For any other row it adds a multiple of y, which the normalisation's gradient
+    drops.
+    """
+    length = torch.linalg.vecdot(y, y, dim=dim).clamp_min(torch.finfo(y.dtype).tiny).sqrt()
+    return dy - y * (torch.linalg.vecdot(dy, y, dim=dim) / length).unsqueeze(dim)
 
 
 def _state(*tensors: Tensor) -> list[Any]:

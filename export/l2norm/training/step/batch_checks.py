@@ -5,9 +5,8 @@ node's name. So each check looks up the number of wrong elements in a table that
 and is named for its cause. Whatever adds that zero to itself has to wait for the check.
 """
 
-import inspect
-import math
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,7 +21,7 @@ from l2norm.torch import internals
 
 op: Any = opset18  # Its annotations describe eager tensors, not a graph's values.
 Arguments = dict[str, Any]
-Branch = tuple[Any, bool, str]  # a comparison of sizes, its outcome and its place
+NAME = re.compile(r"Name:'check \d+: (.*?)' Status")  # in ONNX Runtime's error
 
 
 @torch.library.custom_op("l2norm::zero_unless", mutates_args=())
@@ -32,14 +31,7 @@ def _zero_unless(wrong: Tensor, cause: str) -> Tensor:
     return torch.zeros((), dtype=torch.int64)
 
 
-@torch.library.custom_op("l2norm::actual_size", mutates_args=())
-def _actual_size(tensor: Tensor, axis: int) -> Tensor:
-    """The tracer takes for granted that sizes of one name are equal."""
-    return torch.tensor(tensor.shape[axis])
-
-
-for _operator in _zero_unless, _actual_size:
-    _operator.register_fake(lambda tensor, _: tensor.new_empty((), dtype=torch.int64))
+_zero_unless.register_fake(lambda wrong, cause: wrong.new_empty((), dtype=torch.int64))
 
 
 def _lookup(wrong: Any, cause: str) -> Any:
@@ -49,15 +41,13 @@ def _lookup(wrong: Any, cause: str) -> Any:
     return zero
 
 
-TRANSLATIONS: dict[Any, Callable[..., Any]] = {
-    torch.ops.l2norm.zero_unless.default: _lookup,
-    torch.ops.l2norm.actual_size.default: lambda x, axis: op.Gather(op.Shape(x), axis),
-}
+TRANSLATIONS: dict[Any, Callable[..., Any]] = {torch.ops.l2norm.zero_unless.default: _lookup}
 
 
 def name_for_causes(model: ir.Model) -> None:
     checks = [node for node in model.graph if node.op_type == "Gather" and node.doc_string]
-    for number, node in enumerate(checks, 1):
+    named = sum(str(node.name).startswith("check ") for node in model.graph)
+    for number, node in enumerate(checks, named + 1):
         node.name, node.doc_string = f"check {number}: {node.doc_string}", None
 
 
@@ -97,26 +87,6 @@ class Checks:
         """The outputs, which now need any check that would otherwise leave the graph."""
         return [self.after_all(outputs[0]), *outputs[1:]] if self._zeros and outputs else outputs
 
-    def compare_sizes(
-        self, tensors: Mapping[str, Tensor], axes: Mapping[str, Mapping[int, str]]
-    ) -> None:
-        """A runtime would broadcast one target over a batch, or divide by an empty batch's size."""
-        first: dict[str, tuple[str, Tensor]] = {}
-        for name, variable in axes.items():
-            for axis, size_name in variable.items():
-                size = _actual_size(tensors[name], axis)
-                other, expected = first.setdefault(size_name, (name, size))
-                if size is expected:
-                    self.refuse(size == 0, f"{name} is empty")
-                else:
-                    self.refuse(size != expected, f"{other} and {name} differ in {size_name}")
-
-    def keep_to(self, branches: list[Branch]) -> None:
-        """A trace holds only one side of each `if`, and none of an `assert`."""
-        for condition, outcome, place in {str(branch): branch for branch in branches}.values():
-            cause = f"this batch's sizes take a branch{place} that was not exported"
-            self.refuse(torch.full((), condition, dtype=torch.bool) != outcome, cause)
-
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Check the operands of a forward pass."""
@@ -148,23 +118,11 @@ class _Layers(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in (functional.batch_norm, functional.instance_norm):
-            given = inspect.signature(func).bind(*args, **kwargs).arguments
-            batch, _, *positions = given["input"].shape
-            if given.get("training") or given.get("use_input_stats"):
-                count = math.prod(positions) * (batch if func is functional.batch_norm else 1)
-                if not isinstance(count, int) and _may_be_one(count):
-                    cause = f"{func.__name__} needs more than 1 value per channel when training"
-                    self._checks.refuse(torch.full((), count) == 1, cause)
-        elif func is functional.one_hot and args:
+        if func is functional.one_hot and args:
             classes = args[1] if args[1:] else kwargs.get("num_classes", -1)
             if not isinstance(classes, int) or classes > 0:
                 args = self._checks.in_range(args[0], classes, "a label of one_hot"), *args[1:]
         return func(*args, **kwargs)
-
-
-def _may_be_one(count: torch.SymInt) -> bool:
-    return count.node.expr.as_coeff_Mul()[0] == 1
 
 
 class _Operands(internals.TorchDispatchMode):

@@ -69,11 +69,9 @@ def _bag_backward(dy: Tensor, ids: Tensor, offsets: Tensor, bags: Tensor, *optio
     return _sums(rows, ids.long(), words)
 
 
-FORWARD: dict[Any, Callable[..., Any]] = {
+FORMS: dict[Any, Callable[..., Any]] = {
     aten._embedding_bag.default: _bag,
     aten._embedding_bag_forward_only.default: _bag,
-}
-GRADIENTS: dict[Any, Callable[..., Any]] = {
     aten.embedding_dense_backward.default: _backward,
     aten._embedding_bag_backward.default: _bag_backward,
 }

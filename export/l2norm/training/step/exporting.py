@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from l2norm.errors import L2NormError
+from l2norm.exporter.training.hooks import refuse_hooks_after_backward
 from l2norm.graph import Report
 from l2norm.staging import staged
 from l2norm.training import step_format
@@ -48,7 +49,7 @@ def export_step(
     objective = Objective(model, loss, list(inputs), list(labels))
     members = members_of(optimizer, objective.parameters_by_name())
     weights = {name: _stored(name, weight) for name, weight in objective.weights().items()}
-    refusals.refuse_hooks(optimizer, objective.parameters_by_name())
+    refuse_hooks_after_backward(objective.parameters_by_name(), optimizer)
     notes = refusals.notes_on_schedulers(optimizer)
 
     with staged(Path(directory)) as scratch, progress.stages() as begin:

@@ -4,29 +4,30 @@ import gc
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, cast
 
 import onnx_ir as ir
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
 
 from l2norm.errors import L2NormError
-from l2norm.exporter.optimise import optimise
 from l2norm.exporter.shared_memory import refuse_shared_memory
-from l2norm.graph import Report, Site, fuse_model, our_nodes
+from l2norm.graph import Report, Site, our_nodes
+from l2norm.torch import internals
 from l2norm.training import step_format
 from l2norm.training.step import (
-    accurate,
     agreement,
     decompositions,
+    finishing,
     refusals,
     substitution,
     translation,
 )
 from l2norm.training.step.batch_checks import Checks
+from l2norm.training.step.eager import Eager, name_outputs
 from l2norm.training.step.objective import Objective
 from l2norm.training.step.signature import Axes, Signature, Tensors
+from l2norm.training.step.substitution import Plan, Substituter
+from l2norm.training.step.tracing import Trace
 
 SEED = "step/seed"  # Dropout's masks are a hash of this input.
 
@@ -35,7 +36,7 @@ SEED = "step/seed"  # Dropout's masks are a hash of this input.
 class Graphs:
     gradients: ir.Model  # (batch, weights, seed) -> (loss, what the model overwrites, gradients)
     prediction: ir.Model  # (inputs, the model's weights) -> its outputs in evaluation mode
-    evaluation: ir.Model  # (batch, weights, seed) -> the loss in evaluation mode
+    evaluation: ir.Model | None  # (batch, weights, seed) -> the loss in evaluation mode
     report: Report
 
 
@@ -45,53 +46,31 @@ def export_graphs(
     trained: Collection[str],
     dynamic_axes: Axes | None,
     begin: Callable[[str], None],
-    update: Any = None,
 ) -> Graphs:
     """`trained` names the weights that need a gradient, and `begin` is told of each stage."""
     axes = _batch_axes(batch) if dynamic_axes is None else dynamic_axes
-    for name, variable in axes.items():
-        if name not in batch or not set(variable) <= set(range(batch[name].dim())):
-            raise L2NormError(f"dynamic_axes has {name!r}: {variable}, which is not in the batch")
+    refusals.refuse_bad_axes(axes, batch)
     refusals.refuse_cumulative_averages(objective.model)
-    weights, notes = objective.weights(), []
-    state = {**weights, **(update.state if update else {SEED: torch.tensor(0)})}
-    examples = batch | {name: tensor.detach().contiguous() for name, tensor in state.items()}
+    tensors = {**batch, **objective.weights(), SEED: torch.tensor(0)}
+    signature = Signature({name: x.detach().contiguous() for name, x in tensors.items()}, axes)
+    export = _Export(objective, trained, signature)
 
-    with _no_garbage_collection(), _no_fused_transformers():
+    with _no_garbage_collection(), _no_fused_transformers(), internals.sizes_may_be_one():
         begin("Running the example batch")
-        eager, roots = agreement.Eager(objective, trained), substitution.RootFinder()
-        expected = eager.first_run(examples, roots)
-        signature = Signature(examples, axes)
+        export.eager.refuse_state(signature.examples, roots := substitution.RootFinder())
         begin("Finding the normalisations")
-        plan = _find_normalisations(objective, signature) if roots.found else substitution.Plan()
-        begin("Tracing the step")
-        graph, outputs = _trace_step(objective, trained, update, signature, plan)
-        changing = {
-            name: weight
-            for name, weight in weights.items()
-            if name in trained or step_format.NEXT + name in outputs
-        }
-        refuse_shared_memory(weights, changing)
-        refusals.refuse_baked_weights(graph, changing)
-        reference: agreement.Reference = eager
-        if left_to_chance := agreement.draws_random_numbers(graph):
-            notes.append("The step draws random numbers, so it was not compared with PyTorch.")
-        elif eager.has_drawn:
-            reference = agreement.of_trace(graph, outputs)
-            expected = reference(examples)
-        begin("Translating the step to ONNX")
-        step = _translated(graph, signature, list(examples), outputs)
-        translation.tidy(step)
-        begin("Comparing the step with PyTorch")
-        actual = agreement.run(step, examples, outputs)
-        if not left_to_chance:
-            agreement.compare(actual, expected, reference, examples)
-        begin("Exporting the model for prediction")
-        prediction = _prediction(objective, signature, changing)
-        evaluation = step if update else _evaluation(objective, signature)
-    notes += [f"The model's code fixes the size {name!r}." for name in signature.fixed]
-    report = Report(list(map(Site.of, our_nodes(step))), plan.refusals, plan.notes + notes)
-    return Graphs(step, prediction, evaluation, report)
+        plan = export.find_normalisations() if roots.found else Plan()
+        gradients = export.gradients(plan, begin)
+        with objective.restored():
+            objective.eval()
+            begin("Exporting the model for prediction")
+            prediction = export.prediction()
+            begin("Exporting the loss for evaluation")
+            evaluation = export.evaluation()
+    sites, notes = map(Site.of, our_nodes(gradients)), dict.fromkeys(plan.notes + export.notes)
+    return Graphs(
+        gradients, prediction, evaluation, Report(list(sites), plan.refusals, list(notes))
+    )
 
 
 @contextmanager
@@ -124,130 +103,139 @@ def _batch_axes(batch: Tensors) -> dict[str, dict[int, str]]:
     }
 
 
-def _find_normalisations(objective: Objective, signature: Signature) -> substitution.Plan:
-    recorder = substitution.Recorder()
+class _Export:
+    def __init__(
+        self, objective: Objective, trained: Collection[str], signature: Signature
+    ) -> None:
+        self._objective, self._trained, self._signature = objective, trained, signature
+        self._changing: Tensors = {}
+        self.eager = Eager(objective, trained)
+        self.notes: list[str] = []
 
-    def every_tensor(tensors: Tensors) -> list[Tensor]:
-        weights = objective.weights_among(tensors)
-        return [objective.loss_of(tensors, weights, recorder), *recorder.copies]
+    def _trace(
+        self, function: Callable[[Tensors], Tensors], signature: Signature
+    ) -> tuple[Trace, list[str]]:
+        """With the names of its results."""
+        inputs: Tensors = {}
+        outputs: Tensors = {}
 
-    with objective.restored():
-        graph = signature.trace(every_tensor, signature.examples, {})
-    try:
-        return recorder.plan(translation.translate(graph))
-    except translation.UntranslatableError:
-        # Exporting the step fails too and names the operator, unless it is one that we decompose.
-        return substitution.Plan(notes=["Only calls of normalize() got the gradient node."])
+        def unnamed(tensors: Tensors) -> list[Tensor]:
+            inputs.update(tensors)
+            outputs.update(function(tensors))
+            return list(outputs.values())
+
+        seed = (lambda: inputs[SEED]) if SEED in signature.examples else None
+        with self._objective.restored():
+            return Trace(unnamed, signature, decompositions.table(seed)), list(outputs)
+
+    def _checked_loss(self, tensors: Tensors, plan: Plan) -> tuple[Tensor, Tensors]:
+        """With the weights as the model has left them."""
+        weights = self._objective.weights_among(tensors)
+        with (checks := Checks()).watching():
+            loss = self._objective.loss_of(tensors, weights, Substituter(plan))
+        return checks.after_all(loss).reshape(()), weights
+
+    def find_normalisations(self) -> Plan:
+        recorder, objective = substitution.Recorder(), self._objective
+
+        def every_tensor(tensors: Tensors) -> Tensors:
+            loss = objective.loss_of(tensors, objective.weights_among(tensors), recorder)
+            return name_outputs([loss, *recorder.copies])
+
+        trace, _ = self._trace(every_tensor, self._signature)
+        try:
+            return recorder.plan(translation.translate(trace.graph))
+        except translation.UntranslatableError:
+            # Exporting the step fails too and names the operator, unless nothing needs its result.
+            return Plan(notes=["Only calls of normalize() got the gradient node."])
+
+    def gradients(self, plan: Plan, begin: Callable[[str], None]) -> ir.Model:
+        def step(tensors: Tensors) -> Tensors:
+            loss, weights = self._checked_loss(tensors, plan)
+            if not (self._trained and loss.requires_grad):
+                raise L2NormError("the loss depends on none of the optimizer's parameters")
+            trained = [weights[name] for name in self._trained]
+            derivatives = torch.autograd.grad(loss, trained, allow_unused=True)
+            named = zip(self._trained, derivatives, strict=True)
+            return {
+                step_format.LOSS: loss.detach(),
+                **{step_format.NEXT + name: weight for name, weight in weights.items()},
+                **{step_format.GRADIENT + name: dw for name, dw in named if dw is not None},
+            }
+
+        begin("Tracing the step")
+        trace, outputs = self._trace(step, self._signature)
+        outputs, weights = _drop_unchanged(trace, outputs), self._objective.weights()
+        self._changing = {
+            name: weight
+            for name, weight in weights.items()
+            if name in self._trained or step_format.NEXT + name in outputs
+        }
+        refuse_shared_memory(weights, self._changing)
+        begin("Translating the step to ONNX")
+        return self._finish(trace, outputs, self.eager.gradients, begin)
+
+    def prediction(self) -> ir.Model:
+        objective = self._objective
+
+        def predict(tensors: Tensors) -> Tensors:
+            weights = {name: tensors[name] for name in objective.model_weights()}
+            with (checks := Checks()).watching():
+                outputs = objective.outputs_of(tensors, weights, Substituter(Plan()))
+            return name_outputs(checks.kept_by(outputs))
+
+        signature = self._signature.only([*objective.input_names, *objective.model_weights()])
+        return self._finish(*self._trace(predict, signature), self.eager.outputs)
+
+    def evaluation(self) -> ir.Model | None:
+        """A model's outputs in evaluation mode need not fit its loss."""
+
+        def evaluate(tensors: Tensors) -> Tensors:
+            return {step_format.LOSS: self._checked_loss(tensors, Plan())[0].detach()}
+
+        try:
+            return self._finish(*self._trace(evaluate, self._signature), self.eager.loss)
+        except L2NormError as error:
+            self.notes.append(f"Trainer.evaluate will not work, since in evaluation mode {error}")
+            return None
+
+    def _finish(
+        self,
+        trace: Trace,
+        outputs: list[str],
+        eager: agreement.Reference,
+        begin: Callable[[str], None] = lambda stage: None,
+    ) -> ir.Model:
+        refusals.refuse_baked_weights(trace.graph, self._changing)
+        reference: agreement.Reference | None = eager
+        if agreement.draws_random_numbers(trace.graph):
+            self.notes.append("The step draws random numbers, so it was not compared with PyTorch.")
+            reference = None
+        elif SEED in trace.inputs and trace.inputs[SEED].users:
+            reference = agreement.of_trace(trace.graph, outputs)
+        model = finishing.checked_model(trace, outputs, is_step=step_format.LOSS in outputs)
+        begin("Comparing the step with PyTorch")
+        finishing.compare(model, trace, reference)
+        self.notes += [f"The model's code fixes the size {name!r}." for name in trace.fixed]
+        self.notes += [
+            f"The example picks {count} elements{place}, and every batch must pick as many."
+            for count, place in trace.data.fixed
+        ]
+        return model
 
 
-def _trace_step(
-    objective: Objective,
-    trained: Collection[str],
-    update: Any,
-    signature: Signature,
-    plan: substitution.Plan,
-) -> tuple[GraphModule, list[str]]:
-    traced: Tensors = {}
-    outputs: Tensors = {}
-
-    def step(tensors: Tensors) -> list[Tensor]:
-        traced.update(tensors)
-        weights = objective.weights_among(tensors)
-        checks = Checks()
-        checks.compare_sizes(tensors, signature.axes)
-        with checks.watching():
-            loss = objective.loss_of(tensors, weights, substitution.Substituter(plan))
-        checks.keep_to(signature.branches)
-        loss = checks.after_all(loss)
-        if not (trained and loss.requires_grad):
-            raise L2NormError("the loss depends on none of the optimizer's parameters")
-        derivatives = torch.autograd.grad(
-            loss, [weights[name] for name in trained], allow_unused=True
-        )
-        named = zip(trained, derivatives, strict=True)
-        gradients = {name: gradient for name, gradient in named if gradient is not None}
-        with torch.no_grad():
-            changed = weights | (update.apply({**tensors, **weights}, gradients) if update else {})
-        outputs[step_format.LOSS] = loss.detach().reshape(())
-        for prefix, group in (step_format.NEXT, changed), (step_format.GRADIENT, gradients):
-            outputs.update((prefix + name, tensor) for name, tensor in group.items())
-        return list(outputs.values())
-
-    table = (
-        decompositions.table(lambda: traced[step_format.STEPS if update else SEED]) | accurate.FORMS
-    )
-    with objective.restored():
-        graph = signature.trace(step, signature.examples, table)
-    return graph, _drop_unchanged(graph, list(signature.examples), list(outputs))
-
-
-def _results(graph: GraphModule) -> list[Node]:
-    return cast(list[Node], graph.graph.output_node().args[0])
-
-
-def _drop_unchanged(graph: GraphModule, inputs: list[str], outputs: list[str]) -> list[str]:
+def _drop_unchanged(trace: Trace, outputs: list[str]) -> list[str]:
     """A frozen weight needs no copy at each step. Returns the names of the outputs that stay."""
-    before = {
-        step_format.NEXT + name: node
-        for name, node in zip(inputs, graph.graph.find_nodes(op="placeholder"), strict=True)
-    }
-    results = zip(outputs, _results(graph), strict=True)
+    before = {step_format.NEXT + name: node for name, node in trace.inputs.items()}
+    results = zip(outputs, trace.results, strict=True)
     kept = {name: node for name, node in results if node is not before.get(name)}
     for name in kept.keys() & before.keys():
         old, new = (node.meta["val"] for node in (before[name], kept[name]))
         if (old.dtype, str(old.shape)) != (new.dtype, str(new.shape)):
             weight = name.removeprefix(step_format.NEXT)
-            raise L2NormError(f"the model changes the shape or type of {weight!r}")
-    graph.graph.output_node().args = (list(kept.values()),)
+            raise L2NormError(
+                f"the model changes the shape or type of {weight!r}: give it its final ones "
+                "before the export"
+            )
+    trace.results = list(kept.values())
     return list(kept)
-
-
-def _evaluation(objective: Objective, signature: Signature) -> ir.Model:
-    traced: Tensors = {}
-
-    def evaluate(tensors: Tensors) -> list[Tensor]:
-        traced.update(tensors)
-        checks, mode = Checks(), substitution.Substituter(substitution.Plan())
-        checks.compare_sizes(tensors, signature.axes)
-        with checks.watching():
-            loss = objective.loss_of(tensors, objective.weights_among(tensors), mode)
-        checks.keep_to(signature.branches)
-        return [checks.after_all(loss).detach().reshape(())]
-
-    table = decompositions.table(lambda: traced[SEED]) | accurate.FORMS
-    with objective.restored():
-        objective.eval()
-        graph = signature.trace(evaluate, signature.examples, table)
-    model = _translated(graph, signature, list(signature.examples), [step_format.LOSS])
-    translation.tidy(model)
-    return model
-
-
-def _prediction(objective: Objective, signature: Signature, changing: Tensors) -> ir.Model:
-    inputs = [*objective.input_names, *objective.model_weights()]
-
-    def predict(tensors: Tensors) -> list[Tensor]:
-        with (checks := Checks()).watching():
-            outputs = objective.outputs_of(tensors, substitution.Substituter(substitution.Plan()))
-        checks.keep_to(signature.branches)
-        return checks.kept_by(outputs)
-
-    with objective.restored():
-        objective.eval()
-        graph = signature.trace(predict, inputs, decompositions.FORWARD | accurate.FORMS)
-    refusals.refuse_baked_weights(graph, changing)
-    outputs = _results(graph)
-    model = _translated(
-        graph, signature, inputs, [f"output_{index}" for index in range(len(outputs))]
-    )
-    optimise(model)
-    return model
-
-
-def _translated(
-    graph: GraphModule, signature: Signature, inputs: list[str], outputs: list[str]
-) -> ir.Model:
-    model = translation.translate(graph)
-    translation.name(model, inputs, outputs, signature.symbols)
-    fuse_model(model)
-    return model

@@ -69,8 +69,7 @@ def remove_simple_ones(graph: fx.Graph) -> bool:
             last_change.update(dict.fromkeys(_storages(node), order[node]))
     for node in graph.nodes:
         if _changes_values(node):
-            node.target, node.args = aten._to_copy.default, node.args[1:2]
-            node.kwargs = {"dtype": node.meta["val"].dtype}
+            node.target = aten.copy.default
         elif _changes_shape(node):
             node.target = out_of_place(node.target)
     return True

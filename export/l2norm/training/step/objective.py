@@ -83,8 +83,9 @@ class Objective(nn.Module):
         weights.update((_public(path), tensor) for path, tensor in by_path.items())
         return loss
 
-    def outputs_of(self, tensors: Tensors, mode: AbstractContextManager[object]) -> list[Tensor]:
-        weights = {name: tensors[name] for name in self.model_weights()}
+    def outputs_of(
+        self, tensors: Tensors, weights: Tensors, mode: AbstractContextManager[object]
+    ) -> list[Tensor]:
         inputs = tuple(tensors[name] for name in self.input_names)
         with mode:
             outputs = tree_leaves(functional_call(self.model, weights, inputs))

@@ -7,28 +7,25 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from l2norm.errors import L2NormError
-from l2norm.torch import internals
-from l2norm.training.step.signature import Tensors
+from l2norm.training.step.signature import Axes, Tensors
 
 _IDLE_SHARE = 1e-6  # of a group's rate before its scheduler: too little ever to learn
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
-def refuse_hooks(optimizer: torch.optim.Optimizer, parameters: Tensors) -> None:
-    """Those that run after the backward pass. The others are traced."""
-    for name, parameter in parameters.items():
-        if internals.has_accumulation_hooks(parameter):
-            raise L2NormError(
-                f"{name!r} has a hook from register_post_accumulate_grad_hook, which a step cannot "
-                "run: change the gradient with register_hook instead"
-            )
-    if internals.has_step_hooks(optimizer):
-        raise L2NormError("the optimizer has step hooks, which an exported step cannot run")
-    step = vars(optimizer).get("step")
-    if step is not None and not hasattr(step, "_wrapped_by_lr_sched"):
-        raise L2NormError(
-            "the optimizer's step was replaced, and the export would follow PyTorch's"
-        )
+def refuse_bad_axes(axes: Axes, batch: Tensors) -> None:
+    sizes: dict[str, int] = {}
+    for name, variable in axes.items():
+        if name not in batch or not set(variable) <= set(range(batch[name].dim())):
+            raise L2NormError(f"dynamic_axes has {name!r}: {variable}, which is not in the batch")
+        for axis, size_name in variable.items():
+            if not (size := batch[name].shape[axis]):
+                raise L2NormError(f"the example's {name!r} is empty: give a real batch")
+            if sizes.setdefault(size_name, size) != size:
+                raise L2NormError(
+                    f"the example has {size_name!r} as both {sizes[size_name]} and {size}: give "
+                    "those axes different names in dynamic_axes"
+                )
 
 
 def refuse_cumulative_averages(model: nn.Module) -> None:

@@ -1,69 +1,132 @@
-"""Variable sizes in a trace, computed from the inputs' shapes.
+"""The variable sizes of one trace, and everything that the trace assumes about them."""
 
-The tracer reads them off any tensor, as its size, its number of elements or a stride. ONNX has no
-strides, and a tensor that is kept only for its shape would still be computed.
-"""
-
+import builtins
 import functools
-import operator
-from contextlib import suppress
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
+import sympy
 import torch
-from torch import fx
+from torch import SymBool, SymInt, Tensor
 
-aten = torch.ops.aten
-_READERS = {
-    aten.sym_size.int,
-    aten.sym_numel.default,
-    aten.sym_stride.int,
-    aten.sym_storage_offset.default,
-}
-_ARITHMETIC = {  # by the name of SymPy's function
-    "Add": operator.add,
-    "Mul": operator.mul,
-    "Pow": operator.pow,
-    "FloorDiv": operator.floordiv,
-    "CleanDiv": operator.floordiv,
-    "Mod": operator.mod,
-    "PythonMod": operator.mod,
-    "Max": torch.sym_max,
-    "Min": torch.sym_min,
-}
+from l2norm.exporter import places
+from l2norm.torch import internals
+
+Symbol = Any  # SymPy's
+Condition = Any  # a SymPy expression of symbols
+# The functions in which PyTorch tests that a layer has enough values.
+_LAYERS = {"_verify_batch_size": "batch_norm", "_verify_spatial_size": "instance_norm"}
 
 
-def derive_from_inputs(graph: fx.Graph) -> None:
-    inputs = graph.find_nodes(op="placeholder")
-    first = inputs[-1].next
-    sources = {
-        size.node.expr: (node, axis)
-        for node in reversed(inputs)
-        for axis, size in enumerate(node.meta["val"].shape)
-        if isinstance(size, torch.SymInt)
-    }
-
-    def call(function: Any, *operands: Any) -> fx.Node:
-        with graph.inserting_before(first):
-            node = graph.call_function(function, operands)
-        node.meta["val"] = function(*fx.map_arg(operands, lambda operand: operand.meta["val"]))
-        return node
-
-    @functools.cache
-    def computed(expression: Any) -> fx.Node | int:
-        if expression.is_Integer:
-            return int(expression)
-        if expression.is_Symbol:
-            return call(aten.sym_size.int, *sources[expression])
-        function = _ARITHMETIC[type(expression).__name__]
-        return functools.reduce(functools.partial(call, function), map(computed, expression.args))
-
-    for node in [node for node in graph.nodes if node.target in _READERS]:
-        size = node.meta["val"]
-        with suppress(KeyError):  # Such as a size that depends on the data, which has to be read.
-            new = computed(size.node.expr) if isinstance(size, torch.SymInt) else size
-            for user in list(node.users):
-                user.args, user.kwargs = _replaced((user.args, user.kwargs), node, new)
+@dataclass(frozen=True)
+class Assumption:
+    condition: Condition
+    cause: str  # what a batch that breaks it is told. {condition} stands for the condition.
 
 
-def _replaced(arguments: Any, old: fx.Node, new: fx.Node | int) -> Any:
-    return fx.map_arg(arguments, lambda node: new if node is old else node)
+class Sizes:
+    """Each size has its value for the example. That decides any question about the size, and the
+    answer becomes an assumption."""
+
+    def __init__(self) -> None:
+        self.place = ""  # of the model's call that is being traced or differentiated
+        self.squeezed: dict[Symbol, str] = {}  # where an axis would go if this size were 1
+        self.mode = internals.fake_mode(self._note_call)
+        self._branches: dict[Condition, str] = {}
+        self._calls: dict[Condition, str] = {}
+
+    def new(self, example: int, *, least: int | None) -> SymInt:
+        return internals.new_size(self.mode, example, least)
+
+    def assumptions(self, tried_at_one: list[Symbol]) -> list[Assumption]:
+        """Leaves out where PyTorch only asks whether one of these sizes is 1.
+
+        It does so all the time, to choose a layout. The export tries such a batch instead.
+        """
+        calls = self._calls | {sympy.Ne(size, 1): at for size, at in self.squeezed.items()}
+        needed = {
+            _unless_one(
+                condition, tried_at_one
+            ): f"the call{at} was exported only for {{condition}}"
+            for condition, at in calls.items()
+            if condition not in self._branches
+        }
+        pairs = *self._branches.items(), *needed.items()
+        return [Assumption(*pair) for pair in pairs if pair[0] is not sympy.true]
+
+    def branch(self, question: SymBool) -> bool:
+        """The example's side of an `if` in the model."""
+        condition, outcome = question.node.expr, bool(question)
+        self._note_branch(condition, outcome, _branch_cause())
+        return outcome
+
+    def _note_branch(self, condition: Condition, outcome: bool, cause: str) -> None:
+        if condition.free_symbols:
+            self._branches.setdefault(condition if outcome else ~condition, cause)
+
+    def _note_call(self, condition: Condition) -> None:
+        self._calls.setdefault(condition, places.here() or self.place)
+
+    @contextmanager
+    def in_python(self) -> Iterator[None]:
+        """Follows what the model's own code does with sizes.
+
+        `len` would fix a size, and `min` and `max` would settle on the example's choice.
+        """
+        decide = SymBool.__bool__
+
+        def branch(question: SymBool) -> bool:
+            condition, outcome = question.node.expr, decide(question)
+            if cause := _cause_of_branch(inspect.currentframe()):
+                self._note_branch(condition, outcome, cause)
+            return outcome
+
+        with (
+            mock.patch.object(SymBool, "__bool__", branch),
+            mock.patch.multiple(
+                builtins,
+                len=functools.partial(_length, len),
+                min=functools.partial(_choice, min, torch.sym_min),
+                max=functools.partial(_choice, max, torch.sym_max),
+            ),
+        ):
+            yield
+
+
+def symbol_of(size: SymInt) -> Symbol:
+    """Take it at once: an assumption may later replace the symbol by a number."""
+    return size.node.expr
+
+
+def _unless_one(condition: Condition, sizes: list[Symbol]) -> Condition:
+    larger = {size: sympy.Dummy(integer=True, nonnegative=True) + 2 for size in sizes}
+    if condition.xreplace(larger) is sympy.true:
+        return sympy.true
+    if not isinstance(condition, sympy.Ne):
+        return condition
+    return sympy.Or(condition, *(sympy.Eq(size, 1) for size in condition.free_symbols & {*sizes}))
+
+
+def _cause_of_branch(frame: Any) -> str | None:
+    if layer := _LAYERS.get(frame.f_back.f_code.co_name):
+        return f"{layer} needs more than 1 value per channel when training"
+    return _branch_cause() if places.is_model_code(frame.f_back) else None
+
+
+def _branch_cause() -> str:
+    return f"this batch's sizes or values take a branch{places.here()} that was not exported"
+
+
+def _length(usual: Callable[[Any], int], thing: Any, /) -> Any:
+    return thing.__len__() if isinstance(thing, Tensor) else usual(thing)
+
+
+def _choice(usual: Any, symbolic: Any, /, *args: Any, **kwargs: Any) -> Any:
+    types = set(map(type, args))
+    if SymInt in types and types <= {int, SymInt} and args[1:] and not kwargs:
+        return functools.reduce(symbolic, args)
+    return usual(*args, **kwargs)

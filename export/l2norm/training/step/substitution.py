@@ -23,35 +23,15 @@ from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.exporter import weights
 from l2norm.graph import Refusal, fuse_model, our_nodes, read_attributes
-from l2norm.torch import internals, normalize, ops
+from l2norm.torch import internals, ops
 from l2norm.torch.internals import tree_leaves, tree_map_only, version
+from l2norm.training.step import spelled_out
 from l2norm.training.step.all_pairs import AllPairs
 
 Operand = tuple[int, int]  # which call, and which of its floating-point tensors
 Recipe = Callable[[dict[Operand, Tensor]], Tensor]
 
 
-def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
-    axes = [axis for axis in range(v.dim()) if axis != dim]
-    return (normalize(v, dim=axes, eps=0.0) if axes else v.sign()) * g
-
-
-def _set_data(tensor: Tensor, data: Tensor) -> None:
-    tensor.detach().copy_(data.detach())
-
-
-def _fill_diagonal(x: Tensor, fill_value: float, wrap: bool = False) -> Tensor:
-    if wrap or x.dim() != 2:
-        return x.fill_diagonal_(fill_value, wrap)
-    return x.masked_fill_(torch.arange(x.shape[0])[:, None] == torch.arange(x.shape[1]), fill_value)
-
-
-# Calls that hide a normalisation from the matcher, or a change from the trace.
-_SPELLED_OUT: dict[Any, Callable[..., Any]] = {
-    internals.weight_norm: _weight_norm,
-    Tensor.fill_diagonal_: _fill_diagonal,
-    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
-}
 _ROOTS = re.compile(r"sqrt|pow|dist|(?<!batch_)(?<!layer_)(?<!group_)(?<!instance_)norm|cosine")
 _GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
 _OURS = "_NormalizeBackward"
@@ -90,7 +70,7 @@ class _NumberedCalls(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.call = -1
-        self._replacements = {**_SPELLED_OUT, **AllPairs().replacements}
+        self._replacements = {**spelled_out.REPLACEMENTS, **AllPairs().replacements}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if get_proxy_mode() is None or func == _GRAD_FN:  # the tracer's or a hook's bookkeeping
@@ -108,7 +88,7 @@ class _NumberedCalls(TorchFunctionMode):
 
 
 class Recorder(_NumberedCalls):
-    """The first trace. It is never run, so an opaque `sin` can stand where a gradient is cut."""
+    """The first trace. Where a gradient is cut stands a `nan_to_num`, which ends any chain."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -132,7 +112,7 @@ class Recorder(_NumberedCalls):
         return self._custom[tensor]
 
     def _stand_in(self, original: Tensor) -> Tensor:
-        stand_in = original.sin()
+        stand_in = original.nan_to_num()
         self._aliases[stand_in] = original, version(stand_in)
         return stand_in
 
@@ -144,8 +124,6 @@ class Recorder(_NumberedCalls):
 
     def handle(self, func: Any, run: Callable[[], Any], operands: list[Tensor]) -> Any:
         self._functions.append(func)
-        if func is torch.nn.functional.batch_norm:
-            return operands[0].sin()  # It is slow to trace, and never part of a chain.
         copies = [self._copy(operand) for operand in operands]
         result = run()
         self._pass_on_changes()
@@ -159,7 +137,7 @@ class Recorder(_NumberedCalls):
             return self._stand_in(result)
         loses_gradient = not torch.is_grad_enabled() or func is Tensor.detach_
         if loses_gradient and (func is Tensor.detach_ or any(t.requires_grad for t in operands)):
-            return result.sin_() if self.call in self._targets else result.sin()
+            return result.nan_to_num_() if self.call in self._targets else result.nan_to_num()
         if self._copy(result) not in copies:
             self._results[self._copy(result)] = self.call
         return result
@@ -168,7 +146,7 @@ class Recorder(_NumberedCalls):
         """`norm.data.clamp_(...)` changes the norm too."""
         for stand_in, (original, earlier) in self._aliases.items():
             if version(stand_in) != earlier:
-                original.detach().sin_()
+                original.detach().nan_to_num_()
                 self._aliases[stand_in] = original, version(stand_in)
 
     def plan(self, model: ir.Model) -> Plan:
@@ -178,6 +156,7 @@ class Recorder(_NumberedCalls):
             model.graph.outputs.pop()
         RemoveUnusedNodesPass()(model)
         weights.hold(model, None)  # The weights are inputs already: what is left is constant.
+        called = {node.name for node in our_nodes(model)}  # These have their gradient already.
         report = fuse_model(model, trainable=True)
 
         # Where calls share a value, the first one counts.
@@ -193,7 +172,8 @@ class Recorder(_NumberedCalls):
                 earlier = {value: use for value, use in operands.items() if use[0] <= results[last]}
                 plan.recipes[results[last]] = _recipe(last, earlier, plan.operands)
             except (StopIteration, LookupError):
-                plan.notes.append(f"{node.name!r} keeps PyTorch's chain of gradient nodes")
+                if node.name not in called:
+                    plan.notes.append(f"{node.name!r} keeps PyTorch's chain of gradient nodes")
         return plan
 
 

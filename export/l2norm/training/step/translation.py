@@ -1,111 +1,169 @@
-"""A traced graph as an ONNX model."""
+"""A trace as an ONNX model, through `torch.onnx.export`."""
 
 import functools
+import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
-from onnxscript import version_converter
 from torch import fx
+from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
+from torch.export import graph_signature as kinds
 
-from l2norm.errors import L2NormError
-from l2norm.exporter import places
+from l2norm.errors import L2NormError, first_cause
 from l2norm.ort.oldest import MAX_IR_VERSION
-from l2norm.torch import internals
-from l2norm.torch.onnx_translations import TRANSLATIONS
-from l2norm.training.step import batch_checks
+from l2norm.torch import internals, onnx_translations
+from l2norm.training.step import batch_checks, casts, data_sizes, linear
 
-Table = Mapping[Any, Callable[..., Any]]
-aten = torch.ops.aten
+PLACE = "place"  # the key in a node's `meta` of the model's line
 _OPSET = 20
-_COPIES = {op.default for op in (aten.alias, aten.clone, aten.detach, aten._to_copy)}
+_TRANSLATIONS = {
+    **onnx_translations.TRANSLATIONS,
+    **batch_checks.TRANSLATIONS,
+    **data_sizes.TRANSLATIONS,
+    **linear.TRANSLATIONS,
+}
 
 
 class UntranslatableError(L2NormError):
     """An operator has no ONNX form."""
 
 
-@functools.cache
-def _registry() -> Any:
-    registry = internals.onnx_registry(_OPSET)
-    for table in TRANSLATIONS, batch_checks.TRANSLATIONS:
-        for operator, function in table.items():
-            registry.register_op(operator, function)
-    return registry
-
-
-@functools.cache
-def decompositions() -> Table:
-    """What a trace needs, so that it holds only operators that have a translation."""
-    table = internals.onnx_decompositions(_registry())
-    return {op: function for op, function in table.items() if not internals.schema(op).is_mutable}
-
-
-def _mixes_types(node: fx.Node) -> bool:
-    def type_of(operand: Any) -> torch.dtype | None:
-        value = operand.meta["val"] if isinstance(operand, fx.Node) else operand
-        return torch.float32 if isinstance(value, float) else getattr(value, "dtype", None)
-
-    result, operands = type_of(node), (*node.args, *node.kwargs.values())
-    return not (result and result.is_floating_point and set(map(type_of, operands)) == {result})
-
-
 def translate(graph: fx.GraphModule) -> ir.Model:
-    """Node for node, with one input and output for each of the graph's. Uses the graph up."""
-    _drop_copies(graph.graph)
+    """With one input and output for each of the graph's. Uses the graph up."""
     constants = _constants_to_inputs(graph)
-    model = ir.Model(ir.Graph([], [], nodes=[], name="main_graph"), ir_version=MAX_IR_VERSION)
-    with places.blamed("PyTorch cannot export the model"):
-        internals.promote_types(graph, _mixes_types)
     try:
-        internals.translate_into(model, graph.graph, _registry())
+        with _silence():
+            program: Any = torch.onnx.export(
+                _as_program(graph),
+                opset_version=_OPSET,
+                custom_translation_table=dict(_TRANSLATIONS),
+                optimize=False,
+                verbose=False,
+            )
     except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().split("\n\n")[0]
-        if missing := re.search(r"No ONNX function found for <OpOverload\(op='([\w.]+)", cause):
-            cause = f"{missing[1]} has no ONNX form"
-        used, failed = graph.meta["places"].items(), str(error).replace("_backward.", ".")
-        place = next((place for name, place in used if f"{name}]" in failed), "")
-        raise UntranslatableError(f"PyTorch cannot export the model{place}: {cause}") from error
-    version_converter.convert_version(model, _OPSET)
-    for value in [value for value in model.graph.inputs if value.name in constants]:
+        raise _explained(error) from error
+    model: ir.Model = program.model
+    model.ir_version = MAX_IR_VERSION
+    for value, tensor in zip(model.graph.inputs[::-1], constants[::-1], strict=False):
         model.graph.inputs.remove(value)
-        tensor = constants[str(value.name)].detach()
-        tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        value.const_value = ir.tensor(tensor.contiguous(), name=value.name)
+        real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        value.const_value = ir.tensor(real.detach().contiguous(), name=value.name)
         model.graph.register_initializer(value)
-    for node in model.graph:
-        node.metadata_props.clear()
-    batch_checks.name_for_causes(model)
+    casts.simplify(model.graph)
+    _drop_identities(model.graph)
+    _forget_pytorch(model.graph)
     return model
 
 
-def _drop_copies(graph: fx.Graph) -> None:
-    """With nothing changed in place, a copy is as good as its original."""
-    for node in graph.nodes:
-        if node.target in _COPIES:
-            source = node.all_input_nodes[0]
-            if source.meta["val"].dtype == node.meta["val"].dtype:
-                node.replace_all_uses_with(source)
-                graph.erase_node(node)
+@contextmanager
+def _silence() -> Iterator[None]:
+    """The exporter warns of its own details, which no user can change."""
+    logger = logging.getLogger("torch")
+    loggers = [logger, logger.getChild("onnx")]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for logger in loggers:
+            logger.setLevel(logging.CRITICAL)
+        try:
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)
 
 
-def _constants_to_inputs(graph: fx.GraphModule) -> dict[str, torch.Tensor]:
-    constants = {}
+def _as_program(graph: fx.GraphModule) -> ExportedProgram:
+    """`torch.export` would give the sizes new variables, and keep what it assumes to itself."""
+    inputs = graph.graph.find_nodes(op="placeholder")
+    outputs: Any = graph.graph.output_node().args[0]
+    graph.graph.output_node().args = (tuple(outputs),)
+    signature = kinds.ExportGraphSignature(
+        [
+            kinds.InputSpec(kinds.InputKind.USER_INPUT, kinds.TensorArgument(node.name), None)
+            for node in inputs
+        ],
+        [
+            kinds.OutputSpec(kinds.OutputKind.USER_OUTPUT, kinds.TensorArgument(node.name), None)
+            for node in outputs
+        ],
+    )
+    takes, gives = map(internals.tree_structure, ((tuple(inputs), {}), tuple(outputs)))
+    call = ModuleCallEntry("", ModuleCallSignature([], [], takes, gives))
+    return ExportedProgram(torch.nn.Module(), graph.graph, signature, {}, {}, [call])
+
+
+def _explained(error: BaseException) -> UntranslatableError:
+    cause = first_cause(error)
+    text = str(cause).strip().split("\n")[0] or type(cause).__name__
+    if missing := re.search(r"No ONNX function found for <OpOverload\(op='([\w.]+)", text):
+        text = f"{missing[1]} has no ONNX form"
+    return UntranslatableError(
+        f"PyTorch cannot export the call{_place_of_failure(error)}: {text}. Write that line with "
+        "other operators, or compute it before the step and pass it as an input"
+    )
+
+
+def _place_of_failure(error: BaseException | None) -> str:
+    """The exporter's errors do not hold the node that it was at, but their frames do."""
+    if error is None:
+        return ""
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    variables = (value for frame, _ in frames for value in frame.f_locals.values())
+    own = (_place(node) for node in variables if isinstance(node, fx.Node))
+    return _place_of_failure(error.__cause__) or next(filter(None, own), "")
+
+
+def _place(node: fx.Node | None) -> str:
+    place = (node and node.meta.get("stack_trace")) or ""
+    return place if place.startswith((" at ", " in ")) else ""
+
+
+def _constants_to_inputs(graph: fx.GraphModule) -> list[torch.Tensor]:
+    constants, last = [], graph.graph.find_nodes(op="placeholder")[-1]
     for node in graph.graph.find_nodes(op="get_attr"):
-        constant = getattr(graph, str(node.target))
+        constants.append(constant := getattr(graph, str(node.target)))
         if not isinstance(constant, torch.Tensor):
-            raise UntranslatableError(f"a step cannot hold a {type(constant).__name__}")
-        with graph.graph.inserting_before(node):
-            placeholder = graph.graph.placeholder(node.name)
-        constants[placeholder.name] = constant
-        placeholder.meta = node.meta
-        node.replace_all_uses_with(placeholder)
+            raise UntranslatableError(
+                f"a step cannot hold the {type(constant).__name__}{_place(next(iter(node.users)))}"
+                ": write that line with plain operators on tensors"
+            )
+        fake = last.meta["val"].fake_mode.from_tensor(constant.detach())
+        with graph.graph.inserting_after(last):
+            last = graph.graph.placeholder(f"constant_{len(constants)}")
+        last.meta["val"] = fake
+        node.replace_all_uses_with(last)
         graph.graph.erase_node(node)
     return constants
+
+
+def _drop_identities(graph: ir.Graph) -> None:
+    """onnx-ir's pass would move a shape that is only assumed onto the value that is checked."""
+    for node in graph:
+        if node.op_type == "Identity" and (source := node.inputs[0]) is not None:
+            node.outputs[0].replace_all_uses_with(source, replace_graph_outputs=True)
+            source.type = source.type or node.outputs[0].type
+            source.shape = node.outputs[0].shape if source.shape is None else source.shape
+            graph.remove(node, safe=True)
+
+
+def _forget_pytorch(graph: ir.Graph) -> None:
+    graph.metadata_props.clear()
+    for node in graph.all_nodes():
+        node.meta[PLACE] = _place(node.meta.pop("node", None))
+        node.metadata_props.clear()
+    for value in (*graph.inputs, *graph.initializers.values(), *_results_in(graph)):
+        value.metadata_props.clear()
+
+
+def _results_in(graph: ir.Graph) -> list[ir.Value]:
+    return [value for node in graph for value in node.outputs]
 
 
 def name(
@@ -119,7 +177,7 @@ def name(
 
     passes.OutputFixPass()(model)  # Each output needs a value of its own.
     graph = model.graph
-    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+    for value in (*graph.inputs, *_results_in(graph)):
         if value.shape and not value.shape.is_static():
             value.shape = ir.Shape(
                 [dim if isinstance(dim, int) else spelled(str(dim)) for dim in value.shape]
@@ -131,43 +189,9 @@ def name(
 
 def tidy(model: ir.Model) -> None:
     """Drop what does nothing. ONNX Runtime folds the constants as it loads the file."""
-    for node in model.graph:
-        if node.op_type in ("Cast", "CastLike"):
-            _simplify_cast(node)
     ir.passes.Sequential(
-        passes.IdentityEliminationPass(),
         passes.RemoveUnusedNodesPass(),
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
         passes.DeduplicateInitializersPass(),
         passes.CommonSubexpressionEliminationPass(),
     )(model)
-
-
-def _element_type(value: ir.Value) -> int | None:
-    """Values inside a translation have none, and ONNX Runtime warns of each constant CastLike."""
-    node = value.producer()
-    if value.dtype is not None or node is None or node.domain:
-        return value.dtype
-    if node.op_type == "Cast":
-        return node.attributes.get_int("to")
-    if (constant := ir.convenience.get_const_tensor(value)) is not None:
-        return constant.dtype
-    schema = onnx.defs.get_schema(node.op_type, _OPSET)
-    for formal, operand in zip(schema.inputs, node.inputs, strict=False):
-        if operand and value.index() == 0 and formal.type_str == schema.outputs[0].type_str:
-            return _element_type(operand)
-    return None
-
-
-def _simplify_cast(node: ir.Node) -> None:
-    source, like = node.inputs[0], node.inputs[-1]
-    assert source is not None
-    assert like is not None
-    dtype = node.attributes.get_int("to") if node.op_type == "Cast" else _element_type(like)
-    if dtype is None:
-        return
-    node.resize_inputs(1)
-    node.attributes.clear()
-    node.op_type = "Identity" if source.dtype == dtype else "Cast"
-    if node.op_type == "Cast":
-        node.attributes["to"] = ir.AttrInt64("to", int(dtype))

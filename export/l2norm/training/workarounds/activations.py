@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from l2norm.training.workarounds.editing import Editor, Operand
+from l2norm.graph.differentiable.editing import Editor, Operand
 
 
 def _decay(op: Editor, x: Operand) -> tuple[ir.Value, ir.Value]:

@@ -7,9 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from l2norm.errors import L2NormError
+from l2norm.graph.differentiable.editing import Editor, computed_from
 from l2norm.graph.nodes import made_by, node_name
 from l2norm.training.workarounds.activations import FORMULAS
-from l2norm.training.workarounds.editing import Editor, computed_from
 
 
 def mend_gradients(model: ir.Model, trained: Collection[str]) -> None:

@@ -7,7 +7,7 @@ points. So each passes through a lookup that fails unless it is in range.
 import numpy as np
 import onnx_ir as ir
 
-from l2norm.training.workarounds.editing import Editor, Operand, computed_from
+from l2norm.graph.differentiable.editing import Editor, Operand, computed_from
 
 _IGNORED_LABEL = -100
 _COMPLAINT = " is negative or too large"

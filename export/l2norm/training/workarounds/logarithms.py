@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
+from l2norm.graph.differentiable.editing import Editor
 from l2norm.graph.nodes import made_by
 from l2norm.training.workarounds.activations import sigmoid, softplus
-from l2norm.training.workarounds.editing import Editor
 
 # What may lie between a sigmoid and its logarithm, as in log(1 - p.squeeze().clamp(...)).
 _ON_THE_WAY = (

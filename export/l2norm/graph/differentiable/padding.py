@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from l2norm.training.workarounds.editing import Editor
+from l2norm.graph.differentiable.editing import Editor
 
 _KEY = "l2norm.padding_rows"
 

@@ -1,14 +1,19 @@
-"""Find Python code in the backward pass. ONNX Runtime builds its own, and would leave that out."""
+"""Find Python code in the backward pass, or after it, that a graph would leave out.
 
-from collections.abc import Callable
+A step traces the backward pass with its hooks. For the training API, ONNX Runtime builds its own.
+"""
+
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
+from l2norm.errors import L2NormError
 from l2norm.exporter.places import here
 from l2norm.exporter.training.watching import Watcher, autograd_nodes, cannot_keep
+from l2norm.torch import internals
 
 _REASON = (
     "ONNX Runtime derives the backward pass from the forward graph, and would leave it out. "
@@ -22,10 +27,30 @@ class HookWatcher(Watcher):
             raise cannot_keep(f"the gradient hook{here()}", _REASON)
 
 
+def refuse_hooks_after_backward(
+    parameters: Mapping[str, torch.Tensor], optimizer: torch.optim.Optimizer | None = None
+) -> None:
+    """Neither way of training can run these."""
+    for name, parameter in parameters.items():
+        if internals.has_accumulation_hooks(parameter):
+            raise L2NormError(
+                f"{name!r} has a hook from register_post_accumulate_grad_hook, which a graph "
+                f"cannot run: remove that hook on {name!r}. export_step follows register_hook"
+            )
+    if optimizer is None:
+        return
+    step = vars(optimizer).get("step")
+    if internals.has_step_hooks(optimizer) or (step and not hasattr(step, "_wrapped_by_lr_sched")):
+        raise L2NormError(
+            "the optimizer has step hooks, or its step was replaced, and the export would follow "
+            "PyTorch's own: export with a plain optimizer"
+        )
+
+
 def refuse_custom_backward(model: torch.nn.Module, outputs: list[torch.Tensor]) -> None:
-    for name, parameter in model.named_parameters():
-        registers = parameter.register_hook, parameter.register_post_accumulate_grad_hook
-        if parameter.requires_grad and any(map(_has_hooks, registers)):
+    refuse_hooks_after_backward(parameters := dict(model.named_parameters()))
+    for name, parameter in parameters.items():
+        if parameter.requires_grad and internals.gradient_hooks(parameter):
             raise cannot_keep(f"the gradient hook on {name!r}", _REASON)
     # A module's backward hooks of every kind end up on these nodes.
     for node in autograd_nodes(output.grad_fn for output in outputs):

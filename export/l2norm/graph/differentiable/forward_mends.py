@@ -6,9 +6,9 @@ A trainable export gets these, and so does any other model that `generate_artifa
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
+from l2norm.graph.differentiable.editing import Editor
+from l2norm.graph.differentiable.spelled_out import spell_out
 from l2norm.graph.nodes import CASTS, origins
-from l2norm.training.workarounds.editing import Editor
-from l2norm.training.workarounds.spelled_out import spell_out
 
 # The key in `meta` of a BatchNormalization that is to use the batch's statistics.
 TRAINING_MOMENTUM = "l2norm.training_momentum"

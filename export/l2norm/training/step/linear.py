@@ -1,0 +1,35 @@
+"""A linear layer that no gradient passes, as the MatMul and Add of a stock export.
+
+Traced as usual it is a Gemm between two reshapes, which ONNX Runtime fuses with nothing.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from onnxscript import opset18
+from torch import Tensor
+from torch.nn import functional
+
+op: Any = opset18  # Its annotations describe eager tensors, not a graph's values.
+
+
+@torch.library.custom_op("l2norm::whole_linear", mutates_args=())
+def _whole_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return functional.linear(x, weight).contiguous()
+
+
+_whole_linear.register_fake(lambda x, weight: x.new_empty(*x.shape[:-1], weight.shape[0]))
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    has_gradient = torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad)
+    if has_gradient or input.dim() < 3 or weight.dim() != 2:
+        return functional.linear(input, weight, bias)
+    product: Tensor = _whole_linear(input, weight)
+    return product if bias is None else product + bias
+
+
+TRANSLATIONS: dict[Any, Callable[..., Any]] = {
+    torch.ops.l2norm.whole_linear.default: lambda x, weight: op.MatMul(x, op.Transpose(weight))
+}
