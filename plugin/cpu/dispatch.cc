@@ -83,6 +83,16 @@ void SwapInputs(CosineCall& call) {
   for (CosinePlan::Axis& axis : call.plan.axes) std::swap(axis.a_stride, axis.b_stride);
 }
 
+// With only a few pairs in each batch, nothing repays normalising a side first. CosineSimilarity's
+// loops take the same plan.
+bool HasFewPairs(const CosinePlan& plan) {
+  int64_t pairs = 1;
+  for (const CosinePlan::Axis& axis : plan.axes) {
+    if (axis.a_stride == 0 || axis.b_stride == 0) pairs *= axis.extent;
+  }
+  return pairs <= 4 && CheckBuilt(Computation::kCosine, plan.a_type, plan.b_type) == nullptr;
+}
+
 const char* RunCosine(const Operands& operands, const l2norm_thread_pool* pool) {
   if (const char* error = CheckBuilt(operands.computation, operands.cosine.type, operands.b_type))
     return error;
@@ -97,7 +107,7 @@ const char* RunCosine(const Operands& operands, const l2norm_thread_pool* pool) 
     return nullptr;
   }
   if (call.a == nullptr || call.b == nullptr) return kNullTensor;
-  const bool is_pairwise = operands.computation == Computation::kPairwise;
+  const bool is_pairwise = operands.computation == Computation::kPairwise && !HasFewPairs(plan);
   if ((is_pairwise ? plan.axes.back().b_stride : plan.axes.back().a_stride) == 0) SwapInputs(call);
   // A result that lies over an input waits here until every row has been read.
   std::vector<char> staged;
