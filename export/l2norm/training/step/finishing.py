@@ -20,7 +20,7 @@ def checked_model(trace: Trace, outputs: list[str], *, is_step: bool) -> ir.Mode
     names = {str(symbol): name for name, symbol in trace.symbols.items()}
     translation.name(model, list(trace.signature.examples), outputs + counts, names)
     batch_checks.name_for_causes(model)
-    fuse_model(model, trainable=is_step)
+    fuse_model(model, trainable=True)
     # Before the checks of sizes, which the optimiser would find needless, given the shapes.
     (translation.tidy if is_step else optimise)(model)
     found = [origins(graph.outputs.pop(len(outputs)), "Identity")[-1] for _ in counts]
