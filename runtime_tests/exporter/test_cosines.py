@@ -55,6 +55,12 @@ FORMS = {
     "product": (product, torch.float32),
     "linear": (lambda q, table: linear(normalize(q), normalize(table.float())), torch.float16),
     "broadcast": (lambda q, table: all_pairs(q, table.float()), torch.int8),
+    "repeated": (
+        lambda q, t: cosine_similarity(
+            q[:, None].repeat(1, t.shape[0], 1), t[None].expand(q.shape[0], -1, -1), dim=-1
+        ),
+        torch.float32,
+    ),
     "outer": (lambda q, t: q @ t.T / torch.outer(q.norm(dim=1), t.norm(dim=1)), torch.float32),
 }
 

@@ -248,6 +248,15 @@ def test_once_at_load_is_said_only_of_what_is_folded(table, source, is_folded, t
     assert (spec.PAIRWISE in op_types(fused.graph)) != is_folded
 
 
+@pytest.mark.parametrize(("rows", "is_folded"), [(2**26, True), (2**26 + 1, False)])
+def test_a_constant_table_above_1_gib_is_not_folded(rows, is_folded):
+    model = ir.from_proto(parse(PRODUCT, f"float[b, 4] x, float[{rows}, 4] z", "float[] y"))
+    table = model.graph.inputs.pop()
+    table.const_value = ir.ExternalTensor("unread", 0, 0, table.dtype, shape=table.shape, name="z")
+    model.graph.register_initializer(table)
+    assert ("once at load" in str(fuse_model(model))) == is_folded
+
+
 def test_a_constant_table_of_a_float16_model_is_read_as_it_lies(tmp_path):
     body = "u = LpNormalization(x) m = ReduceL2<axes=[1]>(z) v = Div(z, m) y = Gemm<transB=1>(u, v)"
     model = with_constants(body, "float16[2, 4] x", "float16[2, 6] y", z=np.float16(TABLE))

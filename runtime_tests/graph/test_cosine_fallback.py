@@ -117,6 +117,18 @@ def test_a_nan_stays_in_its_pairs(op):
         np.testing.assert_allclose(run(form, feeds)[0].ravel()[[0, -1]], [np.nan, 1], 1e-6)
 
 
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_a_float64_broadcast_of_all_pairs_loads_once_it_is_fused(batch):
+    a, b = rows((*batch, 3, 1, 5), np.float64) + 1, rows((*batch, 1, 4, 5), np.float64) + 1
+    body = "u = LpNormalization(a) v = LpNormalization(b) p = Mul(u, v) y = ReduceSum(p, last)"
+    model = parse(body, f"double{list(a.shape)} a, double{list(b.shape)} b", "double[] y")
+    fused, report = l2norm.fuse(model)
+    assert [site.op for site in report.sites] == [spec.PAIRWISE]
+    (expected,) = run(model, feeds := {"a": a, "b": b})
+    for kernel in (True, False):
+        np.testing.assert_allclose(run(fused, feeds, kernel)[0], expected, 0, 1e-14)
+
+
 def test_all_pairs_for_an_accelerator():
     a, b = rows((3, 5), np.float32), rows((4, 5), np.int8)
     model, feeds = model_of(spec.PAIRWISE, (a, b))

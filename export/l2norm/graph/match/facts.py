@@ -34,13 +34,14 @@ Attributes = Mapping[str, Any]
 _PLACEHOLDER_DIMS = frozenset({"", "?", "-1", "None", "unk", "unknown", "dynamic"})
 _RANDOM_PREFIXES = ("Random", "Bernoulli", "Multinomial", "Dropout")
 _MAX_INDEX_ELEMENTS = 64
+_MOST_FOLDED_BYTES = 2**30  # from ONNX Runtime 1.27
 _OPEN_END = 10**9  # the least that an exporter (tf2onnx) writes for a slice with no end
 _READABLE = frozenset(
     map(ir.DataType, (*spec.TYPES.values(), ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL))
 )
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-# Operator -> which of its inputs is the shape of its output.
-_SHAPE_INPUT = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1}
+# Operator -> which of its inputs gives the shape of its output.
+_SHAPE_INPUT = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1, "Tile": 1}
 _FIX_THE_RANK = frozenset({"Conv", "Flatten", "Gemm", "Reshape", "Transpose"})
 
 
@@ -60,8 +61,11 @@ class Fact:
 
     @property
     def is_normalised_at_load(self) -> bool:
-        """ONNX Runtime folds only what it has a CPU kernel for, and so no 16-bit arithmetic."""
-        return self.is_folded and self.dtype not in _HALVES
+        """ONNX Runtime folds no 16-bit arithmetic, for lack of CPU kernels, and no huge result."""
+        if not self.is_folded or self.dtype in _HALVES:
+            return False
+        elements = math.prod(dim for dim in self.shape or () if isinstance(dim, int))
+        return elements * (8 if self.dtype == ir.DataType.DOUBLE else 4) <= _MOST_FOLDED_BYTES
 
     @property
     def ints(self) -> list[int] | None:
@@ -344,6 +348,14 @@ class Facts:
             return [(inputs[0].dtype, _reshaped(source, dims, attributes.get("allowzero", False)))]
         if node.op_type == "Expand":
             return [(inputs[0].dtype, None if source is None else broadcast_dims(source, dims))]
+        if node.op_type == "Tile":
+            if source is None or len(source) != len(dims) or str not in map(type, dims):
+                return types
+            sizes = (
+                n if size == 1 else size if n == 1 else None
+                for size, n in zip(source, dims, strict=True)
+            )
+            return [(inputs[0].dtype, tuple(sizes))]
         return [(types[0][0], tuple(dims))]
 
     def _ask_onnx(

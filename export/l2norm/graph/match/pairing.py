@@ -69,7 +69,7 @@ class Pairer:
         return self._typed(*(sides if places[0] < places[1] else sides[::-1]))
 
     def has_more_scores_than_values(self, matrices: Pairing) -> bool:
-        """As in attention. The product then takes the time, and a MatMul is the best at that."""
+        """As in attention. Our node would save nothing, and its fallback adds a pass over them."""
         a, b = matrices.a.operand, matrices.b.operand
         rows = [self._length(side.operand, side.labels[-2]) for side in (matrices.a, matrices.b)]
         length = self._length(a, matrices.a.labels[-1])
