@@ -7,7 +7,6 @@ import onnx_ir as ir
 from l2norm import spec
 from l2norm.graph import add_functions
 from l2norm.graph.fallback import Expansion
-from l2norm.graph.nodes import subgraphs
 from l2norm.graph.unfusion import expand_nodes
 
 
@@ -30,7 +29,6 @@ def make_constant(model: ir.Model, weights: Mapping[str, ir.TensorProtocol]) -> 
 def _constant_nodes(graph: ir.Graph) -> set[ir.Node]:
     found: set[ir.Node] = set()
     for node in graph:
-        is_known = (x.is_initializer() or x.producer() in found for x in node.inputs if x)
-        if all(is_known) and not any(subgraphs(node)) and "Random" not in node.op_type:
+        if all(x.is_initializer() or x.producer() in found for x in node.inputs if x):
             found.add(node)
     return found
