@@ -14,7 +14,7 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from l2norm.errors import L2NormError
-from l2norm.graph import from_proto, save_model
+from l2norm.graph import from_proto, fuse_model, save_model
 from l2norm.training import step_format
 from l2norm.training.constants import make_constant
 from l2norm.training.sessions import Graph
@@ -148,5 +148,6 @@ class Trainer:
         """Write the model in evaluation mode, with the weights as they are now, as an ONNX file."""
         model = from_proto(onnx.load_model_from_string(self._eval_file))
         make_constant(model, {name: ir.tensor(x, name=name) for name, x in self._state.items()})
+        fuse_model(model)  # Whether a cosine's node pays depends on which of its sides is constant.
         model.metadata_props.pop(step_format.FINGERPRINT, None)
         save_model(model, path)
