@@ -70,6 +70,17 @@ def test_a_cosine_stays_on_the_gpu_through_its_function(op, type_name):
     assert not copies(opened)
 
 
+def test_the_second_reader_of_a_layers_output_copies_nothing():
+    quantised = """h = MatMul(x, w) step = Constant<value_float = 0.1>()
+        zero = Constant<value = int8 {0}>() q = QuantizeLinear(h, step, zero)
+        d = DequantizeLinear(q, step, zero)"""
+    path = cli.write_fused("head.onnx", quantised + cli.chain("d", "y"), HEAD, w=(8, 64))
+    [reader] = (node for node in onnx.load(path).graph.node if "second_reader" in node.output[0])
+    opened = on("cuda", path, [CUDA])
+    assert reader.op_type in opened.nodes
+    assert not copies(opened)
+
+
 def test_a_kernel_on_the_cpu_alone_would_be_seen_to_copy():
     body = "a = Relu(x) b = Det(a) y = Relu(b)"
     model = cli.write("det.onnx", body, "(float[2, 2] x) => (float y)")
@@ -91,6 +102,7 @@ def test_tensorrt_is_offered_the_whole_model_as_it_is_the_stock_file(name, type_
     assert TENSORRT in fused.providers
     [offered], [stock_offered] = fused.parsed, stock.parsed
     assert not ours(offered)
+    assert not [node for node in offered.graph.node if "second_reader" in node.output[0]]
     for side in ("input", "output"):
         ends, stock_ends = (getattr(model.graph, side) for model in (offered, stock_offered))
         assert {value.name for value in ends} == {value.name for value in stock_ends}
