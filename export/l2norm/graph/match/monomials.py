@@ -90,8 +90,9 @@ class MonomialReader:
             return self._outer_product(product) or leaf
         copy = self._copy(value)
         node = copy or made_by(value, "Clip", "Div", "Max", "Mul", "Pow", "Reciprocal", "Sqrt")
-        is_sum = copy and made_by(origins(value, *_COPIES)[-1], *self._sums)
-        if node is None or depth > _MAX_DEPTH or not (is_top or form or is_sum):
+        if node is None or depth > _MAX_DEPTH:
+            return leaf
+        if not (is_top or form or (copy and made_by(origins(value, *_COPIES)[-1], *self._sums))):
             return leaf
         inputs = [operand for operand in node.inputs[: 1 if copy else None] if operand is not None]
         # Copies at the top do not count, so that a product behind a Cast is still looked into.
