@@ -292,3 +292,11 @@ def test_padding_is_refused_in_a_traced_model(path):
     model = torch.jit.trace(_embedded(nn.Embedding(3, 4, padding_idx=1)), X)
     with pytest.raises(l2norm.L2NormError, match="padding_idx"):
         l2norm.export(model, (X,), path, trainable=True, dynamo=False)
+
+
+@pytest.mark.parametrize("distance", [torch.cdist, torch.pairwise_distance, nn.TripletMarginLoss()])
+def test_a_distance_whose_gradient_would_be_nan_at_zero_is_refused(distance, path):
+    count = 3 if isinstance(distance, nn.Module) else 2
+    model = nn.Sequential(Acting(), Function(lambda y: distance(*[y] * count)))
+    with pytest.raises(l2norm.L2NormError, match=r"test_trainable\.py:\d+: .* NaN where two rows"):
+        l2norm.export(model, (X,), path, trainable=True, dynamo=False)

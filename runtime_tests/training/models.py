@@ -136,6 +136,12 @@ def assert_pytorchs_gradients(trainer, batch, model, loss):
         np.testing.assert_allclose(actual[name], gradient, rtol=0, atol=1e-6, err_msg=name)
 
 
+def assert_follows(trainer, model, *batch):
+    """For a step that minimises the sum of the model's output."""
+    assert_pytorchs_gradients(trainer, batch, model, model(*batch).sum())
+    np.testing.assert_allclose(trainer.predict(*batch)[0], model(*batch).detach(), atol=1e-5)
+
+
 class Branches(nn.Module):
     """Many small functions in one export, each with a weight that shows whose gradient is wrong."""
 

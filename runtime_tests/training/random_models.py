@@ -31,6 +31,11 @@ class Residual(nn.Sequential):
         return y
 
 
+class AlongTokens(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x.transpose(1, 2)).transpose(1, 2)
+
+
 class Recurrent(nn.Sequential):
     def forward(self, x):
         return self[0](x)[0]
@@ -63,8 +68,8 @@ ON_VECTORS = [
 ]
 ON_SEQUENCES = [
     lambda: nn.TransformerEncoderLayer(WIDTH, 2, 8, 0.0, batch_first=True),
-    lambda: nn.Conv1d(LENGTH, LENGTH, 3, padding=2, dilation=2),
-    lambda: nn.BatchNorm1d(LENGTH),
+    lambda: AlongTokens(nn.Conv1d(WIDTH, WIDTH, 3, padding=2, dilation=2)),
+    lambda: AlongTokens(nn.BatchNorm1d(WIDTH)),
     lambda: Recurrent(nn.GRU(WIDTH, WIDTH, batch_first=True)),
     lambda: Recurrent(nn.LSTM(WIDTH, WIDTH, batch_first=True)),
 ]
@@ -144,37 +149,54 @@ class Task:
     loss_name: str
     loss: Callable
     batches: list
+    axes: dict  # of the input, that vary
 
 
-def _vectors():
+def _vectors(is_varied):
     pool = [*ON_VECTORS, lambda: nn.BatchNorm1d(WIDTH)]
-    return lambda rows: torch.randn(rows, 3), nn.Linear(3, WIDTH), pool, nn.Identity()
+    return lambda rows, _: torch.randn(rows, 3), {}, nn.Linear(3, WIDTH), pool, nn.Identity()
 
 
-def _tokens():
-    first, mean = nn.Embedding(WORDS, WIDTH, padding_idx=0), Function("mean", lambda x: x.mean(1))
-    return lambda rows: torch.randint(WORDS, (rows, LENGTH)), first, ON_VECTORS + ON_SEQUENCES, mean
+def _tokens(is_varied):
+    def ids(rows, growth):
+        return torch.randint(WORDS, (rows, LENGTH + growth))
+
+    first, kept = nn.Embedding(WORDS, WIDTH, padding_idx=0), LENGTH + 1 if is_varied else None
+    mean = Function("mean", lambda x: x[:, :kept].mean(1))
+    return ids, {1: "length"}, first, ON_VECTORS + ON_SEQUENCES, mean
 
 
-def _images():
-    mean = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    return lambda rows: torch.randn(rows, 2, SIDE, SIDE), nn.Conv2d(2, WIDTH, 2), ON_IMAGES, mean
+def _images(is_varied):
+    def images(rows, growth):
+        return torch.randn(rows, 2, SIDE + growth, SIDE + abs(growth) // 2)
+
+    pools = [nn.AdaptiveAvgPool2d(side) for side in ((2, 1) if is_varied else (1,))]
+    mean = nn.Sequential(*pools, nn.Flatten())
+    return images, {2: "height", 3: "width"}, nn.Conv2d(2, WIDTH, 2), ON_IMAGES, mean
 
 
 def _times(factor):
     return Function(f"times {factor:g}", lambda x: x * factor)
 
 
-def draw(seed, steps=4):
-    """With an odd seed, the first activation's inputs and the logits reach about 100."""
+def draw(seed, is_varied=False):
+    """With an odd seed, the first activation's inputs and the logits reach about 100.
+
+    With `is_varied`, lengths and image sizes vary too, and every third seed has sparse inputs.
+    """
     choices, is_large = random.Random(seed), seed % 2
     torch.manual_seed(seed)
-    inputs, first, pool, to_vector = choices.choice([_vectors, _tokens, _images])()
+    inputs, axes, first, pool, to_vector = choices.choice([_vectors, _tokens, _images])(is_varied)
     layers = [first, _times(40.0 if is_large else 1.0), choices.choice(ACTIVATIONS)()]
     layers += [choices.choice(kind)() for kind in (pool, ACTIVATIONS, pool + NORMALISATIONS)]
     model = nn.Sequential(*layers, to_vector, nn.Linear(WIDTH, CLASSES))
     loss, targets = LOSSES[name := choices.choice(list(LOSSES))]
-    batches = [(inputs(6 + step % 3), targets(6 + step % 3)) for step in range(steps)]
+    if not is_varied or any(isinstance(layer, Recurrent) for layer in model):
+        axes = {}  # PyTorch unrolls a recurrent layer.
+    sizes = (6, 0), (7, 5), (8, -1), (4, 2)
+    batches = [(inputs(rows, growth if axes else 0), targets(rows)) for rows, growth in sizes]
+    if is_varied and seed % 3 == 0:
+        batches = [(x * (torch.rand(x.shape) < 0.3), target) for x, target in batches]
     if is_large:
         model.append(_times(round(100 / model(batches[0][0]).abs().max().item(), 3)))
-    return Task(model, name, loss, batches)
+    return Task(model, name, loss, batches, {0: "batch", **axes})

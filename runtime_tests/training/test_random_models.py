@@ -1,5 +1,7 @@
 """Random small models on both routes: each follows its PyTorch twin, or is refused.
 
+A model whose step rejects one of the batches counts as refused.
+
 Set L2NORM_SEEDS, as in "0:500", to try more than the usual few.
 """
 
@@ -22,9 +24,9 @@ RATE = 1e-3
 
 
 def step_graph(task, seed, folder):
-    kind = [partial(torch.optim.SGD, momentum=0.9), partial(torch.optim.AdamW, eps=1e-3)]
+    kind = [partial(torch.optim.SGD, momentum=0.9), torch.optim.AdamW, torch.optim.Adam]
     # SGD would diverge on the gradients of large activations.
-    optimizer = partial(kind[seed % 4 > 0], lr=RATE)
+    optimizer = partial(kind[min(seed % 4, 2)], lr=RATE)
     x, targets = task.batches[0]
     l2norm.training.export_step(
         task.model,
@@ -33,6 +35,7 @@ def step_graph(task, seed, folder):
         loss=task.loss,
         optimizer=optimizer(task.model.parameters()),
         targets=targets,
+        dynamic_axes={"input_0": task.axes, "target_0": {0: "batch"}},
     )
     return partial(l2norm.training.Trainer, folder), optimizer
 
@@ -68,7 +71,7 @@ def training_api(task, seed, folder):
 
 
 def twin_results(task, optimizer, noise=0.0):
-    """The first gradients and every loss. `noise` stands for another way of rounding."""
+    """The first gradients, every loss, and what was learned. `noise` stands for other rounding."""
     model, results = copy.deepcopy(task.model), {"losses": []}
     update = optimizer(model.parameters())
     for layer in model if noise else ():
@@ -78,18 +81,35 @@ def twin_results(task, optimizer, noise=0.0):
         results = {**copy.deepcopy(gradients), **results}
         results["losses"].append(loss.item())
         update.step()
+    results |= learned(task, {name: w.numpy() for name, w in model.state_dict().items()})
+    results["outputs"] = model.eval()(task.batches[1][0]).detach().numpy()
     return results
+
+
+def learned(task, state):
+    before = task.model.state_dict()
+    return {f"change of {name}": np.subtract(state[name], w.numpy()) for name, w in before.items()}
 
 
 def differences(task, open_trainer, optimizer):
     actual, trainer = open_trainer().gradients(*task.batches[0]), open_trainer()
     actual["losses"] = [trainer.step(*batch) for batch in task.batches]
     expected, *shaken = (twin_results(task, optimizer, noise) for noise in (0, 3e-7, 3e-7, 3e-7))
-    largest = max(np.abs(value).max() for name, value in expected.items() if name != "losses")
-    for name, value in expected.items():
+    if isinstance(trainer, l2norm.training.Trainer):
+        actual |= learned(task, trainer.state)
+        (actual["outputs"],) = trainer.predict(task.batches[1][0])
+    # What may be off in any case: for a gradient, a share of the largest, and a weight's rounding.
+    gradients = [name for name, _ in task.model.named_parameters() if name in expected]
+    floors = dict.fromkeys(
+        gradients, 1e-5 * max(np.abs(expected[name]).max() for name in gradients)
+    )
+    floors |= {"losses": 1e-7, "outputs": 1e-6}
+    for name, weight in task.model.state_dict().items():
+        floors[f"change of {name}"] = 5e-7 * max(weight.abs().max().item(), 1)
+    for name in {*gradients, *actual}:
+        value = expected[name]
         own_error = max(np.abs(np.subtract(other[name], value)).max() for other in shaken)
-        floor = 1e-7 if name == "losses" else 1e-5 * largest
-        allowed = 1e-4 * np.abs(value).max() + floor + 10 * own_error
+        allowed = 1e-4 * np.abs(value).max() + floors[name] + 10 * own_error
         if not (error := np.abs(np.subtract(actual.get(name, 0), value)).max()) <= allowed:
             yield f"{name} is off by {error:.3g}, and {allowed:.3g} is allowed"
 
@@ -101,15 +121,15 @@ def differences(task, open_trainer, optimizer):
 def test_each_follows_its_twin_or_is_refused(route, most_refused, tmp_path):
     refused, wrong = [], []
     for seed in SEEDS:
-        task, folder = random_models.draw(seed), tmp_path / str(seed)
+        task, folder = random_models.draw(seed, route is step_graph), tmp_path / str(seed)
         folder.mkdir()
         try:
-            exported = route(task, seed, folder)
+            found = list(differences(task, *route(task, seed, folder)))
         except l2norm.L2NormError as error:
             refused.append(seed)
             print(f"seed {seed} is refused: {error}")
             continue
-        if found := list(differences(task, *exported)):
+        if found:
             wrong.append(seed)
             print(f"seed {seed} is wrong: {found}", task.loss_name, task.model)
     assert not wrong

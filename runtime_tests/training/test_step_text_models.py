@@ -1,19 +1,13 @@
 """Layers of text models that PyTorch runs in kernels of their own."""
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from l2norm import L2NormError
 from l2norm.training import Trainer
-from runtime_tests.training.models import assert_pytorchs_gradients
+from runtime_tests.training.models import assert_follows
 from runtime_tests.training.routes import export_summed
-
-
-def assert_follows(trainer, model, batch):
-    assert_pytorchs_gradients(trainer, batch, model, model(*batch).sum())
-    np.testing.assert_allclose(trainer.predict(*batch)[0], model(*batch).detach(), atol=1e-5)
 
 
 class Bags(nn.Module):
@@ -35,7 +29,7 @@ def test_embedding_bags(tmp_path):
     export_summed(model, (ids[:5], torch.tensor([0, 2, 3])), tmp_path, dynamic_axes=axes)
     trainer = Trainer(tmp_path)
     for offsets in [0], [0, 1, 1, 5, 7]:  # The second has empty bags, and one of padding alone.
-        assert_follows(trainer, model, (ids, torch.tensor(offsets)))
+        assert_follows(trainer, model, ids, torch.tensor(offsets))
     for offsets in [1, 2], [0, 3, 2], [0, 8]:
         with pytest.raises(L2NormError, match="a bag's offsets"):
             trainer.step(ids, offsets)
@@ -57,4 +51,4 @@ def test_an_encoder_in_evaluation_mode_with_a_padding_mask(tmp_path):
     is_padding = torch.arange(5) >= torch.tensor([[5], [2], [4]])
     export_summed(model, (x, is_padding), tmp_path)
     assert torch.backends.mha.get_fastpath_enabled()
-    assert_follows(Trainer(tmp_path), model, (x[1:], is_padding[1:]))
+    assert_follows(Trainer(tmp_path), model, x[1:], is_padding[1:])

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -100,7 +101,9 @@ class Comparison:
 
     def _expected(self, inputs: Tensors) -> Tensors | None:
         try:
-            return self._reference(inputs) if self._reference else None
+            with warnings.catch_warnings():  # They would be about a batch that is not the user's.
+                warnings.simplefilter("ignore")
+                return self._reference(inputs) if self._reference else None
         except Exception:  # Whatever the model raises, it does not take these sizes.
             return None
 

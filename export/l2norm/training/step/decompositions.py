@@ -93,6 +93,19 @@ def _convolution_backward(
     return dx, dweight, dy.sum([0, *range(2, dy.dim())])
 
 
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
+    """ONNX Runtime needs a transposed convolution's output padding to be less than its stride."""
+    stride, padding, dilation, is_transposed, grown, groups = options
+    stride, padding, grown = (windows.per_axis(v, x.dim() - 2) for v in (stride, padding, grown))
+    if not is_transposed or all(more < step for more, step in zip(grown, stride, strict=True)):
+        return NotImplemented
+    none = [0] * len(grown)
+    y = aten.convolution(x, weight, None, stride, none, dilation, True, none, groups)
+    edges = [(-pad, more - pad) for pad, more in zip(padding, grown, strict=True)]
+    y = aten.constant_pad_nd(y, list(itertools.chain(*reversed(edges))))
+    return y if bias is None else y + bias.view(-1, *[1] * len(grown))
+
+
 def _batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *options: float
 ) -> Any:
@@ -148,6 +161,7 @@ def _without_dropout() -> dict[Any, Callable[..., Any]]:
         **plain_forms.FORMS,
         aten.native_batch_norm.default: _batch_norm,
         aten._native_batch_norm_legit.default: _batch_norm,
+        aten.convolution.default: _convolution,
         aten.convolution_backward.default: _convolution_backward,
     }
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
 Ints = Sequence[int]
@@ -86,10 +87,22 @@ def _select_backward(dy: Tensor, sizes: Ints, axis: int, index: int) -> Tensor:
     return _padded(dy.unsqueeze(axis), axis, index, sizes[axis] - index - 1)
 
 
+def slice_of(x: Tensor, axis: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
+    """`aten.slice`, whose result has a known size even if a bound may have either sign."""
+
+    def from_start(bound: Any) -> Any:
+        if bound is None or statically_known_true(bound >= 0) or statically_known_true(bound < 0):
+            return bound
+        is_negative = torch.sym_min(torch.sym_max(-bound, 0), 1)
+        return torch.sym_max(bound + is_negative * x.shape[axis], 0)
+
+    return aten.slice.Tensor(x, axis, from_start(start), from_start(end), step)
+
+
 def _slice_scatter(
     x: Tensor, values: Tensor, axis: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Tensor:
-    positions = aten.slice(torch.arange(x.shape[axis]), 0, start, end, step)
+    positions = slice_of(torch.arange(x.shape[axis]), 0, start, end, step)
     return _index_put(x, [*[None] * (axis % x.dim()), positions], values)
 
 

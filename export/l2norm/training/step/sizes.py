@@ -112,9 +112,12 @@ def _unless_one(condition: Condition, sizes: list[Symbol]) -> Condition:
 
 
 def _cause_of_branch(frame: Any) -> str | None:
-    if layer := _LAYERS.get(frame.f_back.f_code.co_name):
+    asker = frame.f_back
+    if asker.f_code.co_name == "__bool__":  # `if size:` asks through the size.
+        asker = asker.f_back
+    if layer := _LAYERS.get(asker.f_code.co_name):
         return f"{layer} needs more than 1 value per channel when training"
-    return _branch_cause() if places.is_model_code(frame.f_back) else None
+    return _branch_cause() if places.is_model_code(asker) else None
 
 
 def _branch_cause() -> str:

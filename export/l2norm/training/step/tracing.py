@@ -82,6 +82,8 @@ class _Operators(internals.TorchDispatchMode):
         return result
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is aten.slice.Tensor:
+            return indexing.slice_of(*args, **kwargs)
         if func.overloadpacket in _SQUEEZES:
             self._note_squeeze(*args)
         twin = mutations.out_of_place(func)
