@@ -1,16 +1,53 @@
 """`verify` says "agrees" only for what it compared."""
 
+import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
 
-from l2norm.verify import verification, verify
+from l2norm.verify import backends, verification, verify
 from runtime_tests.verify.pairs import assert_proven, failures, verified
 from runtime_tests.verify.test_fused_files import chain, fused, parse, with_tail
 
 
 def cases_that_fail(result):
     return {check.case for check in failures(result)}
+
+
+@pytest.fixture
+def kernel_with_a_nan(monkeypatch):
+    """Whole models get a NaN from the kernel, as when a value is narrowed for it. Nodes do not."""
+    real = backends.cpu_kernel
+
+    def spoiled(path, example):
+        run = real(path, example)
+
+        def run_spoiled(feeds):
+            results = run(feeds)
+            if "x" in feeds:
+                results[0].flat[-1] = np.nan
+            return results
+
+        return run_spoiled
+
+    monkeypatch.setattr(backends, "cpu_kernel", spoiled)
+
+
+@pytest.mark.usefixtures("kernel_with_a_nan")
+@pytest.mark.parametrize("dtype", ["float", "float16"])
+@pytest.mark.parametrize("rows", [None, [[300, 400]], [[0, 0], [3, 4]]], ids=str)
+def test_a_nan_where_the_original_is_finite_differs(rows, dtype, tmp_path):
+    """Also beside a NaN of the original's own, which a zero row gives."""
+    body = "h = Neg(x) n = ReduceL2<axes = [-1]>(h) y = Div(h, n)"
+    model = parse(body, dtype, "T[n, 2] x", "T[n, 2] y")
+    onnx.save(fused(model), tmp_path / "fused.onnx")
+    for result in (
+        verified(fused(model), model, rows and {"x": np.array(rows)}),
+        verify(tmp_path / "fused.onnx"),
+    ):
+        (check,) = (check for check in failures(result) if check.case == "inputs")
+        assert check.detail == "1 NaN or Inf where the reference is finite"
+        assert result.verdict == "differs"
 
 
 def test_with_no_original_the_kernel_does_not_vouch_for_itself(tmp_path):

@@ -93,6 +93,13 @@ class Expectation:
         """
         nudged = cache(lambda: reference(_nudged(feeds)))
         error, limit, detail = self.error(actual, expected), self._limit, ""
+        if error == WORST and any(gaps := self._new_gaps(actual, expected)):
+            # Only a reference that loses a value of its own to one rounding, as an Acos of 1 does,
+            # can excuse this. The graft cannot: it has the same NaN if our node is the cause.
+            own = self._new_gaps(nudged(), expected)
+            if any(ours and not theirs for ours, theirs in zip(gaps, own, strict=False)):
+                detail = f"{sum(gaps)} NaN or Inf where the reference is finite"
+                return Check(backend, case, WORST, limit, detail)
         if failed := _count_not_finite(expected):
             detail = (
                 f"the reference gives {failed} NaN or Inf, and this {_count_not_finite(actual)}"
@@ -119,6 +126,13 @@ class Expectation:
             return WORST
         floors = self._floors if len(self._floors) == len(ours) else [0.0] * len(ours)
         return max(map(relative_error, ours, theirs, floors), default=0)
+
+    def _new_gaps(self, actual: Outputs, expected: Outputs) -> list[int]:
+        """For each tensor, how many elements are finite only in `expected`."""
+        return [
+            int(np.count_nonzero(np.isfinite(b) > np.isfinite(a))) if a.shape == b.shape else 0
+            for a, b in zip(self._flat(actual), self._flat(expected), strict=False)
+        ]
 
     def _flat(self, outputs: Outputs) -> list[np.ndarray]:
         return [array for arrays in in_order_of(self.names, outputs) for array in arrays]
