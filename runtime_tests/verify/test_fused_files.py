@@ -107,7 +107,7 @@ def test_verify_imports_nothing_of_the_matcher():
     allowed = {
         "l2norm.graph": {"load_model", "save_model"},
         "l2norm.graph.report": {"in_short"},
-        "l2norm.graph.tensors": {"read_array"},
+        "l2norm.graph.tensors": {"external_like", "is_weight", "read_array"},
     }
     for file in Path(l2norm.verify.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
@@ -307,3 +307,13 @@ def test_a_tensor_that_is_normalised_twice_and_scaled_once(monkeypatch):
     assert not failures(verified(fused(original), original))
     plant(monkeypatch, factor=2)
     assert_node_differs(verified(fused(original), original))
+
+
+def test_a_node_that_also_stands_for_two_transposes():
+    turned = "t = Transpose<perm = [0, 2, 1]>(x)" + chain("t", "u", scale=1)
+    original = parse(
+        f"{turned} y = Transpose<perm = [0, 2, 1]>(u)", x="T[n, 8, 8] x", y="T[n, 8, 8] y"
+    )
+    for axis, assertion in ((1, assert_proven), (2, assert_node_differs)):
+        body = chain(scale=1).replace("[-1]", f"[{axis}]")
+        assertion(verified(fused(parse(body, x="T[n, 8, 8] x", y="T[n, 8, 8] y")), original))

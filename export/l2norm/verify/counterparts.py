@@ -63,6 +63,10 @@ class Candidate:
         following = {*_AFTER_QUOTIENT, *({*MOVES, "Clip"} if self.is_dot else {"Transpose"})}
         self.ends = list(islice(_passed_to(node.outputs[0], following), _LINE))
 
+    def may_stand_for(self, other: "Candidate") -> bool:
+        is_matmul = self.node.op_type == "MatMul"
+        return other.node.op_type == "ReduceSum" if is_matmul else self.is_dot == other.is_dot
+
     @cached_property
     def sides(self) -> list[list[ir.Value]]:
         """Exporters fold a constant table in ways of their own, so it counts as part of the dot."""
@@ -100,8 +104,8 @@ def candidates(model: ir.Model, original: ir.Model | None) -> tuple[list[Candida
             del their_dots[unchanged]
     # Stored files and trainable exports compare all pairs with a MatMul, in place of a ReduceSum.
     if any(dot.node.op_type == "ReduceSum" for dot in their_dots.values()):
-        standard = (dot.node for dot in our_dots.values() if dot.node.op_type == "MatMul")
-        ours += [Candidate(node, *map(_before_normalising, _operands(node))) for node in standard]
+        products = (dot.node for dot in our_dots.values() if dot.node.op_type == "MatMul")
+        ours += [Candidate(node, *map(_before_normalising, _operands(node))) for node in products]
     if any(candidate.is_dot for candidate in ours):
         theirs += their_dots.values()
     return ours, theirs if ours else []

@@ -17,6 +17,7 @@ from onnx_ir.passes import common
 from l2norm import spec
 from l2norm.graph import save_model
 from l2norm.graph.nodes import all_nodes, node_name, our_nodes, subgraphs
+from l2norm.graph.tensors import external_like, is_weight
 from l2norm.inputs import required_inputs
 from l2norm.verify.backends import cpu_kernel
 from l2norm.verify.widening import all_values, widen
@@ -54,10 +55,14 @@ def flatten(model: ir.Model, opset: int = 0) -> ir.Model:
 
 
 def _in_opset(model: ir.Model, opset: int) -> ir.Graph:
-    converted = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), opset))
+    """The converter copies what it is given several times, so it gets no weights."""
     weights = {value.name: value.const_value for value in all_values(model)}
+    for value in all_values(shell := model.clone()):
+        if value.const_value is not None and is_weight(value.const_value):
+            value.const_value = external_like(value.const_value, "absent", 0)
+    converted = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(shell), opset))
     for value in all_values(converted):
-        if isinstance(value.const_value, ir.ExternalTensor):  # It has lost its folder.
+        if isinstance(value.const_value, ir.ExternalTensor):
             value.const_value = weights[value.name]
     return converted.graph
 

@@ -70,7 +70,7 @@ class Pairing:
         place = self._ours.place(node.ends[0])
         starts = [list(filter(self._holds_rows, side)) for side in node.sides]
         for other in others:
-            if other.is_dot != node.is_dot or self._theirs.place(other.ends[0]) != place:
+            if not node.may_stand_for(other) or self._theirs.place(other.ends[0]) != place:
                 continue
             pool = list(dict.fromkeys(root for side in other.sides for root in side))
             sides = [[twin for twin in product(side, pool) if matches(*twin)] for side in starts]

@@ -176,7 +176,8 @@ class Probe:
         def feeds(tensors: list[np.ndarray]) -> dict[str, np.ndarray]:
             return file.fit(dict(zip(file.input_types, [*tensors, *self._scale], strict=True)))
 
-        run = backend(file.path, feeds([np.ones(shape) for shape in rows.shapes]))
+        run = backend(file.path, example := feeds([np.ones(shape) for shape in rows.shapes]))
+        run(example)  # Shapes that do not fit are for the back end to refuse, not the oracle.
         limits = ml_dtypes.finfo(self.dtype.numpy())
         largest_scale = max([1, *(float(abs(scale).max(initial=0)) for scale in self._scale)])
         error, _ = rows.worst(
