@@ -63,7 +63,11 @@ class ByDots {
   // A block has whole vectors of rows, unless the table is smaller.
   static int64_t Depth(const Search& search) {
     const int64_t rows = kBlockBytes / (search.plan.length * InputSize(search.table_type()));
-    const int64_t whole = std::clamp<int64_t>(rows - rows % 16, 16, kMaxRows);
+    // A block that only one tile reads need not fit, and memory idles between blocks.
+    const bool is_reread =
+        search.query_count() >= kTileSums / kStreams || IsWidened(search.table_type());
+    const int64_t whole =
+        is_reread ? std::clamp<int64_t>(rows - rows % 16, 16, kMaxRows) : kMaxRows;
     return hwy::DivCeil(std::min(whole, search.table.rows), kStreams);
   }
 
