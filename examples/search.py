@@ -71,7 +71,8 @@ class Search(torch.nn.Module):
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor, table: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         query = self.embedder(input_ids, attention_mask)
-        return tuple(functional.cosine_similarity(query, table.float()).topk(HITS))
+        scores = functional.normalize(query) @ functional.normalize(table.float()).T
+        return tuple(scores[0].topk(HITS))
 
 
 def export(embedder: Embedder, folder: Path) -> None:
