@@ -194,6 +194,7 @@ GROUPS: dict[str, dict[str, Callable[[], Task]]] = {
     # These were timed only after the step was tuned.
     "held out": {
         "Cosine head, 32 x 384 x 1,000": partial(cosine_head, 32, 384, 1000),
+        "Cosine head, 1 x 384 x 10,000": partial(cosine_head, 1, 384, 10_000),
         "Head on ResNet-26, 6 x 112²": partial(frozen, resnet, 6, 112, bottleneck=True),
         "Head on gated 5x5 depthwise, 12 x 80²": partial(frozen, gated_depthwise, 12, 80),
         "Head on dilated 1-D, 16 x 200": partial(frozen, audio, 16, 200),
