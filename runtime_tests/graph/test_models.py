@@ -116,37 +116,6 @@ def test_opset_is_kept_or_raised_to_15(opset):
     assert bool(report.notes) == (opset < 15)
 
 
-@pytest.mark.parametrize(
-    "node", ["Hardmax<axis=1>(u)", "Hardmax(u)", "LogSoftmax(u)", "Dropout<ratio=0.5>(u)"]
-)
-def test_raising_the_opset_keeps_each_operator_s_meaning(node):
-    body = f"{NORM} d = Clip<min=0.25>(n) u = Div(x, d) y = {node}"
-    assert fuse_checked(parse(body, opset=10))[1].sites
-
-
-@pytest.mark.parametrize("outputs", ["y", "y, m, v, saved_m, saved_v"])
-def test_raising_the_opset_keeps_a_batch_normalization_s_mode(outputs):
-    statistics = "c = Constant<value=float[3] {1, 2, 3}>() k = Constant<value=float[3] {2, 2, 2}>()"
-    body = f"{NORM} d = Max(n, eps) u = Div(x, d) {outputs} = BatchNormalization(u, c, c, c, k)"
-    assert fuse_checked(parse(f"{statistics} {body}", opset=13))[1].sites
-
-
-def resized(scales):
-    constant = f"s = Constant<value=float[3] {{{scales}}}>()"
-    body = f"{NORM} u = Div(x, n) {constant} y = Resize(u, s)"
-    return parse(body, y="float[b, ?, ?] y", opset=10)
-
-
-@pytest.mark.parametrize("scales", ["1, 0.7, 0.6", "1, 1.5, 2.5"])
-def test_raising_the_opset_keeps_a_nearest_resize(scales):
-    assert fuse_checked(resized(scales))[1].sites
-
-
-def test_a_resize_that_no_later_opset_can_express_is_refused():
-    with pytest.raises(l2norm.L2NormError, match=r"Resize 'y'.*opset 11"):
-        l2norm.fuse(resized("1, 0.7, 1.5"))
-
-
 def test_ir_3_weights_do_not_become_overridable():
     model = parse(f"{NORM} d = Max(n, eps) u = Div(x, d) y = Add(u, g4)", opset=8, ir_version=3)
     feeds = make_feeds(model)
@@ -306,6 +275,7 @@ def _from_a_later_release():
         (lambda: parse("y = ai.l2norm.Future(x)"), "no operator 'Future'"),
         (lambda: parse("y = ai.l2norm.L2Normalization(x, x)"), "must have the inputs X"),
         (lambda: parse("y = ai.l2norm.L2Normalization<min_norm=-1.0>(x)"), "min_norm must be"),
+        (lambda: parse(f"{NORM} y = Div(lost, n)"), "reads 'lost', which the model lacks"),
         (onnx.ModelProto, "no graph"),
         (lambda: "model.onnx", "expected an onnx.ModelProto"),
     ],

@@ -203,6 +203,11 @@ NEAR_MISSES = {
         f"q = Mul(x, x) c = Max(q, eps) s = ReduceSum(c, last) d = Sqrt(s) {DIVIDE}",
         "cannot follow",
     ),
+    "quantised exponent": (
+        f"""e = Constant<value=int8 {{4}}>() p = DequantizeLinear(e, half) q = Pow(x, p)
+        s = ReduceSum(q, last) d = Sqrt(s) {DIVIDE}""",
+        "cannot follow",
+    ),
     "pooled": (f"d = GlobalLpPool(x) {DIVIDE}", "cannot follow"),
     "other_axis_over_norm": (f"{NORM} r = Div(g3, n) y = Mul(x, r)", "would add work"),
     "constant_input": ("n = ReduceL2(g4) w = Div(g4, n) y = Mul(x, w)", "constant"),

@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 import l2norm
 from l2norm import spec
-from runtime_tests.graph.support import NORM, op_types, parse, run
+from runtime_tests.graph.support import NORM, parse, run
 from runtime_tests.graph.tools import PIPELINES, through
 
 NEWEST_OPSET = 26  # that ONNX Runtime runs
@@ -115,9 +115,8 @@ def test_other_chains_once_they_are_inlined(pipeline, chain, ending, tmp_path):
     check_pipeline(pipeline, model, feeds, tmp_path, is_restored=is_restored)
 
 
-# With float32 ends, ONNX Runtime drops the stock file's casts, and only our kernel sees float16.
 @pytest.mark.parametrize(
-    "pipeline", [name for name in PIPELINES if "Q" in name or name.endswith(("float16", "dynamic"))]
+    "pipeline", [name for name in PIPELINES if any(s in name for s in ("Q", "16", "dynamic"))]
 )
 def test_cosine(pipeline, tmp_path):
     check_pipeline(pipeline, *layer_and_chain("max", "cosine", False, 17), tmp_path)
@@ -178,33 +177,18 @@ def test_float16_without_the_library(pipeline, opset, tmp_path):
     np.testing.assert_array_equal(y, np.float16([[0.6, 0.8], [0, 0], [0.6, 0.8]]))
 
 
-def quantised_product(readers):
-    """On x86 without VNNI, an 8-bit kernel would saturate on these and give [0.055, 0.998]."""
-    constants = """w = Constant<value=int8[4, 2] {127, 127, 127, -127, 127, 127, 127, -20}>()
-        z = Constant<value=int8 {0}>() small = Constant<value_float=0.01>()
-        large = Constant<value_float=0.06>()"""
-    body = f"""{constants} xq = QuantizeLinear(x, small, z) xd = DequantizeLinear(xq, small, z)
-        wd = DequantizeLinear(w, small, z) p = MatMul(xd, wd) q = QuantizeLinear(p, large, z)
-        h = DequantizeLinear(q, large, z) {readers} n = ReduceL2<axes=[-1]>(k) y = Div(h, n)"""
-    return parse(body, "float[1, 4] x", "float[1, 2] y")
-
-
+@pytest.mark.quantises
+@pytest.mark.parametrize("is_fused_first", [False, True])
+@pytest.mark.parametrize("pipeline", ["QDQ", "pre-process, QDQ", "QOperator"])
 @pytest.mark.parametrize(
-    "readers",
-    [
-        "k = Identity(h)",
-        "k = DequantizeLinear(q, large, z)",
-        "r = QuantizeLinear(p, large, z) k = DequantizeLinear(r, large, z)",
-    ],
+    ("ending", "on_channels"), [("plain", False), ("scaled", True), ("cosine", False)]
 )
-@pytest.mark.parametrize("pipeline", ["optimised", "optimised with the library"])
-def test_fusing_moves_nothing_into_8_bits(pipeline, readers, tmp_path):
-    def products(model, name):
-        optimised = onnx.load(through(pipeline, model, {}, tmp_path / name))
-        return [op for op in op_types(optimised.graph) if "MatMul" in op]
-
-    fused, report = l2norm.fuse(stock := quantised_product(readers))
-    assert report.sites
-    assert products(fused, "fused") == products(stock, "stock")
-    (y,) = run(fused, {"x": np.ones((1, 4), np.float32)}, kernel="library" in pipeline)
-    np.testing.assert_allclose(y, [[0.978, 0.207]], atol=1e-3)
+def test_quantising_on_this_cpu(ending, on_channels, pipeline, is_fused_first, tmp_path):
+    """8-bit kernels saturate only without VNNI, so `test_emulated.py` runs this on such a CPU."""
+    stock, feeds = layer_and_chain("max", ending, on_channels, 17)
+    if is_fused_first:
+        check_pipeline(pipeline, stock, feeds, tmp_path)
+    else:
+        path = through(pipeline, stock, feeds, tmp_path / "stock")
+        [actual] = run(l2norm.fuse(onnx.load(path))[0], feeds, kernel=True)
+        np.testing.assert_allclose(actual, output(path, feeds), atol=1e-5)

@@ -16,6 +16,8 @@ from l2norm.graph import Report, Site, fuse_model, our_nodes
 from l2norm.graph.differentiable.forward_mends import make_differentiable
 from l2norm.graph.differentiable.padding import note_padding_rows
 from l2norm.graph.files import save_export
+from l2norm.graph.neighbours import keep_out_of_8_bits
+from l2norm.graph.nodes import Names
 from l2norm.ort.oldest import MAX_IR_VERSION
 
 with needs_extra("torch"):
@@ -80,6 +82,8 @@ def export(
     if trainable:
         make_differentiable(exported)
         note_padding_rows(exported, padding_rows)
+    else:  # The optimiser has removed the readers that `fuse` added, since nothing uses them.
+        keep_out_of_8_bits(exported, Names(exported))
     weights.release(exported, held, with_values=with_values, as_inputs=as_inputs)
     remove_source_traces(exported)
     _lower_ir_version(exported)

@@ -5,8 +5,6 @@ from torch.onnx import ONNXProgram
 
 from l2norm.exporter.epsilons import true_scalar
 from l2norm.graph.functions import add_functions, our_functions
-from l2norm.graph.nodes import Names, our_nodes
-from l2norm.graph.quantised import keep_out_of_8_bits
 
 # Operator -> the constant that makes it do nothing, and the optimiser's tolerance around that.
 _TAKEN_FOR_NEUTRAL = {
@@ -31,8 +29,6 @@ def optimise(model: ir.Model) -> None:
     for node in hidden:
         node.domain = ""
     model.opset_imports.pop(_HIDDEN_DOMAIN, None)
-    # The optimiser has removed the second readers that `fuse` added, since nothing uses them.
-    keep_out_of_8_bits((x for node in our_nodes(model) for x in node.inputs if x), Names(model))
     add_functions(model)
 
 

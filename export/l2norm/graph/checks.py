@@ -13,11 +13,16 @@ MAX_NESTING = 24  # control-flow bodies and function calls inside one another
 
 
 def check_model(model: ir.Model) -> None:
-    """Refuse a model that is past the limits, or that uses our domain in a way we do not know."""
+    """Refuse a model that is past the limits, lacks a tensor, or misuses our domain."""
     _check_limits(model)
     for imports in opset_imports(model):
         spec.check_version(imports.get(spec.DOMAIN, 0))
     for node in all_nodes(model):
+        for value in filter(None, node.inputs):
+            if not (value.producer() or value.is_graph_input() or value.const_value is not None):
+                raise L2NormError(
+                    f"the node {node_name(node)!r} reads {value.name!r}, which the model lacks"
+                )
         if node.domain == spec.DOMAIN:
             _check_signature(node)
 

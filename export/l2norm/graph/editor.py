@@ -10,7 +10,6 @@ from l2norm import spec
 from l2norm.graph import nodes
 from l2norm.graph.match.dots import Operand
 from l2norm.graph.match.facts import Facts
-from l2norm.graph.quantised import keep_out_of_8_bits
 
 
 class Editor:
@@ -34,7 +33,6 @@ class Editor:
                     self._last = node
                     self._take_over(writers[node]())
             self._unshadow(graph, ChainMap())
-        keep_out_of_8_bits(self._released, self._names)
         for value in self._released:
             if value.is_initializer() and not _is_used(value) and not value.is_graph_input():
                 assert value.graph is not None

@@ -20,7 +20,7 @@ import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.errors import L2NormError
-from l2norm.graph.nodes import node_dtype
+from l2norm.graph.nodes import RESHAPES, node_dtype, origins
 
 STYLE = "fallback_style"  # the attribute that holds a node's Style
 _AXES_INPUT_OPSET = 18
@@ -60,6 +60,14 @@ def style_of(node: ir.Node) -> Style:
     return Style(stored.value & (~Style.PLAIN).value) if stored and stored.value else Style.PLAIN
 
 
+def _reads_moved_float16(node: ir.Node) -> bool:
+    """Whether X is computed in a float16 model, and then reshaped or the like."""
+    if node.op_type in spec.COSINES or node_dtype(node) != ir.DataType.FLOAT16:
+        return False
+    *moved, source = origins(node.inputs[0], *RESHAPES, "Concat", "Slice", "Split", "Transpose")
+    return bool(moved and source.producer())
+
+
 def _as_attribute(name: str, source: ir.Attr) -> ir.Attr:
     return ir.Attr(name, source.type, source.value, source.ref_attr_name)
 
@@ -87,6 +95,9 @@ class Expansion:
         """Append the operator's nodes and return its outputs."""
         self._inputs = inputs
         body = self._formula()
+        if for_any_type and any(map(_reads_moved_float16, self._callers)):
+            # ONNX Runtime moves the values in float32 only if the next node has no float16 kernel.
+            inputs = [self._op("Sum", inputs[0]), *inputs[1:]]
         dtype = None if for_any_type else node_dtype(self._callers[0])
         if dtype is not None and dtype == self._stash.value:
             return body(*self._in_one_type(inputs))

@@ -13,6 +13,7 @@ from l2norm.graph.functions import add_functions, our_functions
 from l2norm.graph.match.layout import Layout
 from l2norm.graph.match.reasons import MismatchError
 from l2norm.graph.match.survey import Survey
+from l2norm.graph.neighbours import keep_neighbours
 from l2norm.graph.nodes import (
     has_references,
     in_order,
@@ -22,6 +23,7 @@ from l2norm.graph.nodes import (
 )
 from l2norm.graph.opset import MIN_OPSET, inline, raise_opset, standard_opset
 from l2norm.graph.protos import from_proto, to_proto
+from l2norm.graph.renamed import restore_names
 from l2norm.graph.report import Refusal, Report, Site
 from l2norm.graph.rewrite import Rewriter, annotate
 
@@ -39,11 +41,11 @@ def fuse(model: onnx.ModelProto) -> tuple[onnx.ModelProto, Report]:
 
 def fuse_model(model: ir.Model, *, trainable: bool = False) -> Report:
     """Fuse in place. With `trainable`, parameters are not taken for constants."""
+    rewritten = set(restore_names(model))
     check_model(model)
     report = Report()
     _sort(model)
     opset = standard_opset(model)
-    rewritten: set[ir.Node] = set()
     # One rewrite can make another possible, as when it removes a norm's other reader.
     while (survey := _survey(model, trainable, report)).matches or survey.dots:
         rewriter = Rewriter(model, survey)
@@ -57,6 +59,7 @@ def fuse_model(model: ir.Model, *, trainable: bool = False) -> Report:
             inputs = filter(None, node.inputs) if node.op_type == spec.PAIRWISE else ()
             for value in (*inputs, *node.outputs):
                 is_stale |= annotate(value, survey.facts[value])
+    is_rearranged = not trainable and our_nodes(model) and keep_neighbours(model, survey.facts)
     for node in our_nodes(model):
         if not has_references(node):
             (report.sites if node in rewritten else report.existing).append(Site.of(node))
@@ -71,6 +74,8 @@ def fuse_model(model: ir.Model, *, trainable: bool = False) -> Report:
         report.notes.append(f"{change} fallback functions.")
     if not rewritten and is_stale:
         report.notes.append("Updated the shapes that the file gives for our nodes' outputs.")
+    if not rewritten and is_rearranged:
+        report.notes.append("Made ONNX Runtime treat the nodes around ours as around a chain.")
     return report
 
 

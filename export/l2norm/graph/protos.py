@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from l2norm.errors import L2NormError, first_cause
 from l2norm.graph.checks import check_model, check_size
+from l2norm.graph.renamed import set_aside
 
 # onnx-ir cannot hold a map type, so it is given an opaque type whose name spells the real one.
 _DISGUISE = "ai.l2norm.type"
@@ -35,6 +36,7 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
         except ir.serde.SerdeError as error:
             cause = str(first_cause(error))[:200]
             raise L2NormError(f"it is not a valid ONNX model: {cause!r}") from error
+    set_aside(model)
     check_model(model)
     return model
 

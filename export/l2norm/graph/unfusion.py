@@ -12,10 +12,12 @@ from l2norm.graph.fallback import Expansion
 from l2norm.graph.functions import complete_attributes, remove_functions
 from l2norm.graph.fusion import fuse_model
 from l2norm.graph.lp_normalization import LpNormalization, dropped_epsilons, obstacle
+from l2norm.graph.neighbours import second_readers
 from l2norm.graph.nodes import (
     Names,
     all_graphs,
     has_references,
+    made_by,
     node_dtype,
     node_name,
     opset_imports,
@@ -23,7 +25,7 @@ from l2norm.graph.nodes import (
 )
 from l2norm.graph.opset import FUNCTION_OPSET, MIN_OPSET, raise_opset, standard_opset, without_calls
 from l2norm.graph.protos import from_proto, to_proto
-from l2norm.graph.quantised import second_readers
+from l2norm.graph.renamed import restore_names
 from l2norm.graph.report import Refusal, Report, Site
 
 _NEWER_LP_OPSET = 22
@@ -53,6 +55,7 @@ def unfuse_model(model: ir.Model, *, lp_normalization: bool = False) -> Report:
 
 
 def _to_lp_normalization(model: ir.Model) -> Report:
+    restore_names(model)
     check_model(model)
     if any(map(has_references, our_nodes(model))):
         without_calls(model)
@@ -67,15 +70,12 @@ def _to_lp_normalization(model: ir.Model) -> Report:
             forms[node] = LpNormalization
             report.sites.append(Site.of(node))
             report.dropped_epsilons += dropped_epsilons(node)
-    expand_nodes(model, lambda node: forms.get(node, Expansion))
-    for node in (readers := second_readers(model)):
-        assert node.graph is not None
-        node.graph.remove(node, safe=True)
-    if readers:
+    if any(made_by(node.inputs[0], "QuantizeLinear") for node in second_readers(model)):
         report.notes.append(
             "Left out the unused Size nodes, which an accelerator would hand to the CPU. "
             "The layers before them may now run in 8 bits."
         )
+    expand_nodes(model, lambda node: forms.get(node, Expansion))
     if forms and standard_opset(model) >= _NEWER_LP_OPSET:
         report.notes.append(
             f"From opset {_NEWER_LP_OPSET}, the CPU runs LpNormalization only in "
@@ -86,7 +86,11 @@ def _to_lp_normalization(model: ir.Model) -> Report:
 
 def expand_nodes(model: ir.Model, form_of: Callable[[ir.Node], type[Expansion] | None]) -> Report:
     """`form_of` says how to write each node. With None, the node stays but loses its function."""
+    restore_names(model)
     check_model(model)
+    for reader in second_readers(model):  # Standard operators read their input twice.
+        assert reader.graph is not None
+        reader.graph.remove(reader, safe=True)
     report = Report()
     opset = standard_opset(model)
     if nodes := our_nodes(model):

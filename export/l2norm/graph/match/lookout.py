@@ -48,6 +48,7 @@ class Lookout:
         op_type = node.op_type.removeprefix("QLinear")
         inputs = [self._facts[value] for value in node.inputs]
         operands = [fact for fact in inputs if not fact.is_constant and fact.dtype not in _NOT_DATA]
+        operands = operands[:1] if op_type == "Pow" else operands
         origins = [self._origins.get(fact, fact) for fact in operands if fact not in self._trails]
         trail = next((self._trails[fact] for fact in operands if fact in self._trails), None)
         if trail and origins:
@@ -55,7 +56,7 @@ class Lookout:
                 return _QUANTISED if trail.is_quantised else _UNFOLLOWED
             return None
         if trail is None and len(set(origins)) == 1:
-            is_square = op_type == "Pow" and inputs[-1].fill == 2
+            is_square = op_type == "Pow" and inputs[-1].fill in (2, None)
             is_self_product = op_type in _PRODUCTS - {"Div"} and len(origins) == 2
             if is_square or is_self_product or op_type in {*_NORMS, "ReduceSumSquare"}:
                 trail = _Trail(origins[0])

@@ -1,0 +1,28 @@
+"""Works around ONNX Runtime 1.19, whose float16 Clip takes a missing bound for 0.
+
+A plain session mostly runs that Clip in float32, but one that has any custom operators does not.
+"""
+
+import math
+
+import onnx_ir as ir
+
+from l2norm.graph.match.facts import Facts
+from l2norm.graph.nodes import Names, all_nodes, made_by
+
+
+def bound_float16_clips(model: ir.Model, facts: Facts, names: Names) -> list[ir.Node]:
+    """Write each missing bound as an infinity. Returns the new constants."""
+    constants = []
+    for node in list(all_nodes(model)):
+        is_clip = node.outputs and made_by(node.outputs[0], "Clip")
+        if not is_clip or facts[node.outputs[0]].dtype != ir.DataType.FLOAT16:
+            continue
+        node.resize_inputs(3)
+        for position, bound in (1, -math.inf), (2, math.inf):
+            if node.inputs[position] is None:
+                constant = ir.node("Constant", [], {"value": ir.tensor(bound, ir.DataType.FLOAT16)})
+                node.prepend(names.give(constant, f"{node.outputs[0].name}_bound"))
+                node.replace_input_with(position, constant.outputs[0])
+                constants.append(constant)
+    return constants
