@@ -90,10 +90,12 @@ def test_a_narrower_clip_stays():
         ("1, 1, 2048, 16", "1, 1, 512, 16", True),
         ("1, 1, 2048, 16", "1, 1, queries, 16", False),
         ("b, 1, queries, 32", "b, 1, rows, 32", False),
-        ("b, 3, 48, 4096", "b, 3, 48, 4096", False),
+        ("b, 3, 4, 8", "b, 3, 4, 8", True),
+        ("b, 3, 50, 32", "b, 3, 77, 32", True),
+        ("b, 3, 48, 4096", "b, 3, 40, 4096", False),
     ],
 )
-def test_a_product_with_more_scores_than_values_keeps_its_matmul(a, b, is_left):
+def test_attention_and_two_large_sets_keep_their_matmul(a, b, is_left):
     body = f"{UNITS} r = Transpose<perm=[0, 1, 3, 2]>(v) y = MatMul(u, r)"
     fused, _ = l2norm.fuse(parse(body, f"float[{a}] x, float[{b}] z", "float[] y"))
     left = [spec.FORWARD, spec.FORWARD, "Transpose", "MatMul"]

@@ -266,9 +266,7 @@ class CosineFinder:
         attributes: spec.ProductAttributes
         pairing = pairer.as_matrices()
         if pairing and all(side.operand.is_in_order(side.labels) for side in pairing[:2]):
-            if not (dot.is_broadcast or norms_after) and pairer.has_more_scores_than_values(
-                pairing
-            ):
+            if not (dot.is_broadcast or norms_after) and pairer.is_better_as_a_matmul(pairing):
                 return None
             attributes = spec.PairwiseAttributes((-1,), *epsilons, min_product)
             style |= Style.MULTIPLIES_A_BY_B if norms_after else Style.PLAIN

@@ -68,21 +68,22 @@ class Pairer:
         sides = matrix(self._a, row), matrix(self._b, column)
         return self._typed(*(sides if places[0] < places[1] else sides[::-1]))
 
-    def has_more_scores_than_values(self, matrices: Pairing) -> bool:
-        """As in attention. Our node would save nothing, and its fallback adds a pass over them."""
-        a, b = matrices.a.operand, matrices.b.operand
-        rows = [self._length(side.operand, side.labels[-2]) for side in (matrices.a, matrices.b)]
-        length = self._length(a, matrices.a.labels[-1])
-        is_batched = len(a.axes & b.axes) > 1
-        least = max(
-            _MANY_IN_A_BATCH if is_batched else _MANY, length if isinstance(length, int) else 0
-        )
-        return all(
-            n >= least
-            if isinstance(n, int)
-            else is_batched and (is_unnamed(n) or rows[0] == rows[1])
-            for n in rows
-        )
+    def is_better_as_a_matmul(self, matrices: Pairing) -> bool:
+        """True for attention, and wherever there are known to be more scores than values.
+
+        Our node saves little there. Its fallback adds a pass over the scores, and on a GPU it
+        would replace our CUDA kernels and a float16 MatMul.
+        """
+        a, b = matrices.a, matrices.b
+        rows = [self._length(side.operand, side.labels[-2]) for side in (a, b)]
+        is_batched = len(a.operand.axes & b.operand.axes) > 1
+        has_heads = is_batched and len(a.labels) > 3
+        if has_heads and (rows[0] == rows[1] or all(map(is_unnamed, rows))):
+            return True
+        length = self._length(a.operand, a.labels[-1])
+        least = _MANY_IN_A_BATCH if is_batched else _MANY
+        least = max(least, length) if isinstance(length, int) else least
+        return all(isinstance(count, int) and count >= least for count in rows)
 
     def _own_label(self, side: Operand, other: Operand) -> Hashable:
         """An axis of length 1 counts too, since a single query may later be edited into a batch."""
