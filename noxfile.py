@@ -29,11 +29,21 @@ ZIG_TARGETS = {
     "macosx_11_0_arm64": "aarch64-macos.11.0",
 }
 PLATFORMS = (LINUX, *ZIG_TARGETS)
+OLDEST_SAMPLE = (
+    *(f"graph/test_{name}.py" for name in ("files", "neighbours", "old_opsets", "renamed")),
+    *(f"cli/test_{name}.py" for name in ("commands", "export", "reports", "verify")),
+    *(f"exporter/test_{name}.py" for name in ("epsilons", "weight_norm")),
+    "graph/test_all_pairs.py",
+    "stored",
+    "training/test_trainer.py",
+)
 # The sessions of one run share each build.
 built_wheels: dict[str, Path] = {}
 
 
 def install(session: nox.Session, group: str, *requirements: str) -> None:
+    # Modules are compiled as they are first imported. Many tests start Python, and reuse that.
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""
     session.install("--no-compile", *requirements, *nox.project.dependency_groups(PROJECT, group))
 
 
@@ -51,6 +61,13 @@ def provide_nvcc(session: nox.Session) -> str:
     session.env["PATH"] = f"{toolkit / 'bin'}{os.pathsep}{os.environ['PATH']}"
     session.env["LIBRARY_PATH"] = str(toolkit / "lib")
     return str(toolkit / "bin" / "nvcc")
+
+
+def provide_onnxruntime_gpu(session: nox.Session) -> None:
+    """In a folder of its own, since it has the import name of the CPU's package."""
+    folder = Path(session.create_tmp(), "onnxruntime-gpu").absolute()
+    session.install("--no-deps", "--upgrade", "--target", str(folder), "onnxruntime-gpu")
+    session.env["ONNXRUNTIME_GPU_DIR"] = str(folder)
 
 
 def toolchain(session: nox.Session, platform: str) -> dict[str, str]:
@@ -147,6 +164,7 @@ def tests(session: nox.Session) -> None:
     """The installed wheel, on the newest ONNX Runtime."""
     install_wheel(session, "test", *TESTED_EXTRAS)
     provide_nvcc(session)
+    provide_onnxruntime_gpu(session)
     pytest(session, "not (training_api or huge or sanitizers or arm or wheels or wine)")
 
 
@@ -164,9 +182,18 @@ def other_builds(session: nox.Session) -> None:
 def training(session: nox.Session) -> None:
     """The training API, and the library again, on ONNX Runtime 1.19.2 (Python 3.12 at most)."""
     install_wheel(session, "test-base", "train", "torch")
-    left_out = ("cli", "exporter", "graph/test_tools.py", "packaging", "trt", "verify")
-    need_other_packages = [f"--ignore=runtime_tests/{name}" for name in left_out]
+    left_out = ("cli", "exporter", "graph/test_tools*", "packaging", "trt", "verify")
+    need_other_packages = [f"--ignore-glob=runtime_tests/{name}" for name in left_out]
     pytest(session, "training_api or every_onnxruntime", *need_other_packages)
+
+
+@nox.session(default=False)
+def oldest(session: nox.Session) -> None:
+    """A sample of the tests, on the lowest version of each dependency that we allow."""
+    extras = (requirement for name in ("cpu", "torch", "chart") for requirement in EXTRAS[name])
+    floors = [text.replace(">=", "==") for text in (*PROJECT["project"]["dependencies"], *extras)]
+    install(session, "test-runner", *floors, str(build_wheel(session, LINUX)))
+    pytest(session, "not training_api", *(f"runtime_tests/{name}" for name in OLDEST_SAMPLE))
 
 
 @nox.session(default=False)
@@ -208,6 +235,7 @@ def lint(session: nox.Session) -> None:
 def matrix(session: nox.Session) -> None:
     """Print every back end's worst errors."""
     install_wheel(session, "test", *TESTED_EXTRAS)
+    provide_onnxruntime_gpu(session)
     session.run("python", "-m", "runtime_tests.parity", *session.posargs)
 
 

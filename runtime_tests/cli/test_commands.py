@@ -21,6 +21,13 @@ def test_help_has_an_example(command):
     assert f"\n    l2norm {command}" in run(command, "--help").stdout
 
 
+@pytest.mark.parametrize("arguments", [("fuse",), ("fuse", "in.onnx"), ("verify",)])
+def test_a_missing_argument_is_named(arguments):
+    result = run_process(*arguments)
+    assert result.returncode == 2
+    assert "Missing" in result.stderr
+
+
 def test_help_loads_no_framework():
     result = run_process("--help", hidden=FRAMEWORKS)
     assert result.returncode == 0
@@ -129,9 +136,9 @@ def test_a_bad_model_gets_one_message(command, contents, cause):
         (
             ["export", "model.pt2", "-o", "out.onnx"],
             "torch",
-            'pip install "torch>=2.11" "onnxscript>=0.7"',
+            'pip install "torch>=2.13" "onnxscript>=0.7.2"',
         ),
-        (["demo"], "torch", 'pip install "torch>=2.11" "onnxscript>=0.7"'),
+        (["demo"], "torch", 'pip install "torch>=2.13" "onnxscript>=0.7.2"'),
         (["verify", "in.onnx"], "onnxruntime", 'pip install "onnxruntime>=1.19.2"'),
     ],
 )
@@ -203,4 +210,4 @@ def test_doctor_finds_a_pytorch_that_is_too_old(monkeypatch):
     monkeypatch.setattr(
         doctor, "_version", lambda name: "2.4.0" if name == "torch" else version(name)
     )
-    assert "needs >=2.11" in findings(status=1)["PyTorch export"]["found"]
+    assert "needs >=2.13" in findings(status=1)["PyTorch export"]["found"]
