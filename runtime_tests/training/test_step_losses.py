@@ -72,6 +72,7 @@ LOSSES = {
     "NormalizedSoftmax": lambda: losses.NormalizedSoftmaxLoss(CLASSES, WIDTH),
     "BatchHardTriplet": sentence_transformers("BatchHardTripletLoss"),
     "BatchAllTriplet": sentence_transformers("BatchAllTripletLoss"),
+    "BatchSemiHardTriplet": sentence_transformers("BatchSemiHardTripletLoss"),
     "MultipleNegativesRanking": sentence_transformers("MultipleNegativesRankingLoss"),
 }
 EXAMPLE = [0, 1, 2, 0, 1, 2, 0, 1]

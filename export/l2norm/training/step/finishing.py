@@ -4,6 +4,7 @@ import onnx_ir as ir
 import sympy
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
+from l2norm.exporter import places
 from l2norm.exporter.optimise import optimise
 from l2norm.graph import fuse_model
 from l2norm.graph.nodes import origins
@@ -11,6 +12,8 @@ from l2norm.training.step import agreement, batch_checks, size_checks, translati
 from l2norm.training.step.size_checks import Source
 from l2norm.training.step.sizes import Assumption, Symbol
 from l2norm.training.step.tracing import Trace
+
+_FIX_THE_SIZES = ". Try fewer variable axes in dynamic_axes"
 
 
 def checked_model(trace: Trace, outputs: list[str], *, is_step: bool) -> ir.Model:
@@ -22,7 +25,8 @@ def checked_model(trace: Trace, outputs: list[str], *, is_step: bool) -> ir.Mode
     batch_checks.name_for_causes(model)
     fuse_model(model, trainable=True)
     # Before the checks of sizes, which the optimiser would find needless, given the shapes.
-    (translation.tidy if is_step else optimise)(model)
+    with places.blamed("ONNX Script cannot optimise the graph", advice=_FIX_THE_SIZES):
+        (translation.tidy if is_step else optimise)(model)
     found = [origins(graph.outputs.pop(len(outputs)), "Identity")[-1] for _ in counts]
     _declare_sizes(graph, trace)
 

@@ -62,6 +62,24 @@ def _split(x: Tensor, length: int, dim: int = 0) -> list[Tensor]:
     return _split_with_sizes(x, [*[length] * (count - 1), size - length * (count - 1)], dim)
 
 
+def _stable_sort(x: Tensor, *, stable: Any, dim: int = -1, descending: bool = False) -> Any:
+    """ONNX's TopK keeps equal values in their order, as does PyTorch's sort on the CPU."""
+    return aten.sort.default(x, dim, descending)
+
+
+def _searchsorted(
+    rows: Tensor, values: Tensor, *, out_int32: bool = False, right: bool = False, **options: Any
+) -> Tensor:
+    """A count of the smaller elements, which the order of `rows` does not change."""
+    rows, values = rows if rows.dim() == 1 else rows.unsqueeze(-2), values.unsqueeze(-1)
+    is_after = rows > values if right or options.get("side") == "right" else rows >= values
+    return (~is_after).sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
+
+
+def _uniform(x: Tensor, low: float = 0.0, high: float = 1.0, *, generator: None = None) -> Tensor:
+    return torch.rand_like(x) * (high - low) + low
+
+
 def _with_number(operator: Any, x: Tensor, number: Any, *alpha: Any) -> Tensor:
     """The exporter takes a number that depends on a size only where a tensor may stand."""
     is_variable = isinstance(number, torch.SymInt | torch.SymFloat)
@@ -76,6 +94,9 @@ FORMS: dict[Any, Callable[..., Any]] = {
     aten.var.correction: lambda *args, **kwargs: _var_mean(*args, **kwargs)[0],
     aten.std.correction: lambda *args, **kwargs: _std_mean(*args, **kwargs)[0],
     aten._safe_softmax.default: _safe_softmax,
+    aten.sort.stable: _stable_sort,
+    aten.searchsorted.Tensor: _searchsorted,
+    aten.uniform.default: _uniform,
     aten.clamp.default: _clamp,
     aten.split.Tensor: _split,
     aten.split_with_sizes.default: _split_with_sizes,

@@ -47,7 +47,7 @@ def translate(graph: fx.GraphModule) -> ir.Model:
                 optimize=False,
                 verbose=False,
             )
-    except torch.onnx.OnnxExporterError as error:
+    except Exception as error:  # Its stages share no narrower base.
         raise _explained(error) from error
     model: ir.Model = program.model
     model.ir_version = MAX_IR_VERSION
