@@ -68,7 +68,8 @@ def test_values_and_gradients_are_pytorchs(functions, atol, tmp_path):
     total(expected := model(one)).backward()
     gradients = trainer.gradients(one)
     for name, value, right in zip(model.functions, trainer.predict(one), expected, strict=True):
-        np.testing.assert_allclose(value, right.detach(), 1e-5, atol, err_msg=name)
+        floor = 3e-6 if name == "silu" else atol  # A prediction has the stock export's SiLU.
+        np.testing.assert_allclose(value, right.detach(), 1e-5, floor, err_msg=name)
         gradient = gradients[f"logits.{name}"]
         np.testing.assert_allclose(gradient, model.logits[name].grad, 1e-5, atol, err_msg=name)
 

@@ -169,7 +169,8 @@ def _without_dropout() -> dict[Any, Callable[..., Any]]:
 def table(seed: Callable[[], Tensor] | None) -> dict[Any, Callable[..., Any]]:
     """The decompositions for one trace. `seed` gives the seed inside it, if it is of a step."""
     if seed is None:
-        return _without_dropout()
+        # A prediction keeps the stock export's SiLU, which ONNX Runtime runs as one node.
+        return {op: form for op, form in _without_dropout().items() if op is not aten.silu.default}
     random = _Dropout(seed)
     return {
         **_without_dropout(),
