@@ -14,7 +14,7 @@ from runtime_tests.graph.support import fuse_checked, op_types, parse, run
 pytestmark = pytest.mark.every_onnxruntime
 
 CHAIN = "n = ReduceL2<axes=[-1]>(h) u = Div(h, n)"
-# Before 1.23, a session with any custom operators rounds around a Reshape in float16.
+# In older releases, a session with any custom operators rounds to float16 around a Reshape.
 KEEPS_MOVES_WIDE = tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 23)
 
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.graph.fallback import Style, style_of
-from l2norm.graph.nodes import CASTS, Names, all_nodes, made_by, origins, our_nodes
+from l2norm.graph.nodes import CASTS, Names, all_nodes, made_by, node_dtype, origins, our_nodes
 
 _SECOND_READER = "_second_reader"
 _LAYERS = ("Conv", "Gemm", "MatMul")
@@ -22,6 +22,8 @@ def keep_out_of_8_bits(model: ir.Model, names: Names) -> list[ir.Node]:
     readers = []
     # ONNX Runtime starts from a graph's last nodes. In this order, no reader keeps a tensor alive.
     for node in reversed(our_nodes(model)):
+        if node_dtype(node) not in (ir.DataType.FLOAT, None):  # The 8-bit kernels take no other.
+            continue
         for name, x in zip(spec.OPERATORS[node.op_type].inputs, node.inputs, strict=True):
             was_read_twice = name != "S" and Style.IS_ONE_OPERATOR not in style_of(node)
             if was_read_twice and (held := _at_risk(x)):
@@ -47,7 +49,7 @@ def _at_risk(x: ir.Value | None) -> ir.Value | None:
         # In uint8, ONNX Runtime uses 8 bits however many nodes read the DequantizeLinear.
         return held if held and _is_int8(held) and _has_one_reader(held) else None
     is_layer = made_by(origins(source, *_COPIES, *_ACTIVATIONS)[-1], *_LAYERS)
-    return x if is_layer and source.dtype != ir.DataType.DOUBLE else None
+    return x if is_layer else None
 
 
 def _has_one_reader(value: ir.Value) -> bool:
