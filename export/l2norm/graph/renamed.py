@@ -25,7 +25,7 @@ def _operator(function: ir.Function) -> str | None:
 
 def _calls(model: ir.Model) -> list[tuple[ir.Node, str]]:
     names = {key: name for key, f in model.functions.items() if (name := _operator(f))}
-    scopes = (model.graph, *model.functions.values()) if names else ()
+    scopes = [model.graph, *(f.graph for f in model.functions.values())] if names else []
     nodes = (node for scope in scopes for node in scope.all_nodes())
     return [(node, names[node.op_identifier()]) for node in nodes if node.op_identifier() in names]
 

@@ -70,7 +70,8 @@ def _to_lp_normalization(model: ir.Model) -> Report:
             forms[node] = LpNormalization
             report.sites.append(Site.of(node))
             report.dropped_epsilons += dropped_epsilons(node)
-    if any(made_by(node.inputs[0], "QuantizeLinear") for node in second_readers(model)):
+    held = (x for reader in second_readers(model) for x in reader.inputs if x)
+    if any(made_by(x, "QuantizeLinear") for x in held):
         report.notes.append(
             "Left out the unused Size nodes, which an accelerator would hand to the CPU. "
             "The layers before them may now run in 8 bits."

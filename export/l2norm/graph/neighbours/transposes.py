@@ -5,6 +5,7 @@ So our node normalises the tensor as it was before the first, and the Transpose 
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -106,7 +107,7 @@ def _turn(node: ir.Node, order: Order, names: Names) -> bool:
     if (axes if scales else sorted(axes)) != list(range(min(axes), min(axes) + len(axes))):
         return False
 
-    def before(op_type: str, *inputs: ir.Value | None, **attributes: object) -> ir.Value:
+    def before(op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         node.prepend(new := names.give(ir.node(op_type, inputs, attributes), node_name(node)))
         return new.outputs[0]
 
