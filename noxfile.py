@@ -193,7 +193,10 @@ def oldest(session: nox.Session) -> None:
     extras = (requirement for name in ("cpu", "torch", "chart") for requirement in EXTRAS[name])
     floors = [text.replace(">=", "==") for text in (*PROJECT["project"]["dependencies"], *extras)]
     install(session, "test-runner", *floors, str(build_wheel(session, LINUX)))
-    pytest(session, "not training_api", *(f"runtime_tests/{name}" for name in OLDEST_SAMPLE))
+    # The oldest ONNX Runtime cannot run that test's stock file.
+    left_out = "--deselect=runtime_tests/cli/test_verify.py::test_other_types[double]"
+    sample = (f"runtime_tests/{name}" for name in OLDEST_SAMPLE)
+    pytest(session, "not training_api", left_out, *sample)
 
 
 @nox.session(default=False)

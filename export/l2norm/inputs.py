@@ -124,7 +124,7 @@ def _axes(
 ) -> list[tuple[list[str], int | None]]:
     """Each axis's names, and the size that the user, a declaration or a weight gives it."""
     for value in twins:
-        if value.name in chosen:
+        if value.name and value.name in chosen:
             return [([], size) for size in chosen[value.name]]
     shapes = [value.shape for value in twins if value.shape is not None]
     if not shapes:
