@@ -153,11 +153,8 @@ class Rows {
     };
   }
 
-  static constexpr auto kAccumulate = [](const Pass& pass, int64_t /*row*/, auto& chain, int64_t at,
-                                         auto extent, Vector scales) L2NORM_INLINE_LAMBDA {
-    pass.PrefetchInputs(at + Pass::kPage);
-    pass.Accumulate(chain, at, extent, scales);
-  };
+  static constexpr auto kAccumulate = [](const Pass& pass, int64_t /*row*/, auto&&... terms)
+                                          L2NORM_INLINE_LAMBDA { pass.Accumulate(terms...); };
 
   // After each run that it sums in `next`, writes the same run of `block`.
   template <Writing kWriting>
@@ -171,7 +168,15 @@ class Rows {
     const auto write = [&](int64_t row, int64_t from, int64_t count) L2NORM_INLINE_LAMBDA {
       WriteRun<kWriting>(pass, block.offset + row * length, from, count, factors, row, seam);
     };
-    Loops::Along(next.count, begin, end, sums, Reading(pass, next, kAccumulate), write);
+    Loops::Along(next.count, begin, end, sums, Reading(pass, next, kAccumulate),
+                 [&](int64_t row, int64_t from, int64_t count) L2NORM_INLINE_LAMBDA {
+                   HWY_UNROLL(8)
+                   for (int64_t i = 0; i < kRun; i += Pass::kLine) {
+                     if (i >= count) break;
+                     pass.PrefetchInputs(next.offset + row * length + from + i + Pass::kPage);
+                   }
+                   write(row, from, count);
+                 });
     for (int64_t row = next.count; row < block.count; ++row) {
       for (int64_t from = begin; from < end; from += kRun)
         write(row, from, std::min(kRun, end - from));
