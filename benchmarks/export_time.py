@@ -43,10 +43,15 @@ def compare(example: Example, dynamo: bool) -> tuple[str, str, str]:
     return f"{stock:.3f} s", f"{ours:.3f} s", f"{ours / stock:.2f}"
 
 
+def _transformer(layers: int) -> training_models.Task:
+    return training_models.transformer(8, 1000, 32, 64, layers)
+
+
 STEPS: dict[str, Callable[[], training_models.Task]] = {
     "Cosine head": partial(training_models.cosine_head, 64, 512, 1000),
     "ResNet-18": partial(training_models.resnet, 8, 64),
-    "Transformer, 2 layers": partial(training_models.transformer, 8, 1000, 32, 64, 2),
+    "MobileNetV2": partial(training_models.mobilenet, 8, 64),
+    **{f"Transformer, {layers} layers": partial(_transformer, layers) for layers in (2, 4, 8)},
 }
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 
 from rattler import Gateway, Platform, VirtualPackage, install, solve
 
@@ -30,3 +31,5 @@ if __name__ == "__main__":
     parser.add_argument("--platform", type=Platform, default=Platform.current())
     parser.add_argument("--no-deps", action="store_true")
     asyncio.run(fetch(**vars(parser.parse_args())))
+    # Python's shutdown can abort while rattler's threads are still ending. Nothing is left to do.
+    os._exit(0)

@@ -15,16 +15,19 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from l2norm import spec
+from l2norm.errors import L2NormError
 from l2norm.graph import save_model
 from l2norm.graph.nodes import all_nodes, node_name, our_nodes, subgraphs
+from l2norm.graph.opset import FUNCTION_OPSET, raise_opset
 from l2norm.graph.tensors import external_like, is_weight
 from l2norm.inputs import required_inputs
 from l2norm.verify.backends import cpu_kernel
 from l2norm.verify.widening import all_values, widen
 
 _DEPTH = "l2norm.depth"
-# ONNX's converter raises the first two from its assertions, and infers shapes before it starts.
+# ONNX's converter raises RuntimeError from its assertions, and infers shapes before it starts.
 _NOT_CONVERTED = (
+    L2NormError,
     RuntimeError,
     onnx.version_converter.ConvertError,
     onnx.shape_inference.InferenceError,
@@ -43,7 +46,9 @@ def flatten(model: ir.Model, opset: int = 0) -> ir.Model:
     common.NameFixPass()(model)
     if model.opset_imports.get("", opset) < opset:
         with suppress(*_NOT_CONVERTED):  # Then only the outputs of the file itself count.
-            model.graph = _in_opset(model, opset)
+            raise_opset(model, min(opset, FUNCTION_OPSET))  # ONNX's converter errs below that.
+            if opset > FUNCTION_OPSET:
+                model.graph = _in_opset(model, opset)
     if model.ir_version < 4:  # Such a file lists its weights as inputs, though none can be fed.
         model.graph.inputs[:] = list(required_inputs(model).values())
         model.ir_version = 4

@@ -133,7 +133,7 @@ class _Job:
             self._grafted = lambda: self._file
 
     def _runs_as_reference(self, converted: ir.Model) -> bool:
-        """ONNX's converter changes the meaning of a few operators."""
+        """Raising the opset must not have changed what the original computes."""
         try:
             file = Runnable.write(converted.clone(), self._scratch)
             actual = self._run(file, backends.stock, self._feeds)
