@@ -4,7 +4,6 @@
 #define L2NORM_CPU_SCALE_GRADIENT_H_
 
 #include <algorithm>
-#include <atomic>
 #include <cstdint>
 #include <vector>
 
@@ -47,22 +46,14 @@ inline int64_t WorthwhileTasks(const Call& call) {
   return ElementCount(call.problem) / (kTaskBytes / static_cast<int64_t>(bytes));
 }
 
-// Shares out [0, blocks), and stores dS if it is wanted. run(first, is_ours, totals) goes on from
-// block `first` for as long as is_ours(block). A pipeline is slow to fill and to drain, so a task
-// runs on into the next task's blocks, unless that one has begun or has its own dS.
+// Shares out [0, blocks) to calls of run(first, end, totals), and stores dS if it is wanted.
 template <class Run>
 void RunSummingScale(const Call& call, int64_t blocks, const Run& run) {
   const int64_t tasks = std::clamp<int64_t>(
       WorthwhileTasks(call), 1, std::min({kMaxTasks, blocks, ScaleGradient::TaskLimit(call)}));
   ScaleGradient dscale(call, tasks);
-  std::atomic<bool> begun[kMaxTasks] = {};
   RunTasks(call.pool, tasks, [&](int64_t task) {
-    if (begun[task].exchange(true)) return;
-    const auto is_ours = [&](int64_t block) {
-      if ((block + 1) * tasks <= blocks * (task + 1)) return true;
-      return block < blocks && call.dscale == nullptr && !begun[++task].exchange(true);
-    };
-    run(blocks * task / tasks, is_ours, dscale.Of(task));
+    run(blocks * task / tasks, blocks * (task + 1) / tasks, dscale.Of(task));
   });
   dscale.Store();
 }

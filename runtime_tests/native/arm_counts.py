@@ -21,7 +21,6 @@ LAYOUTS = {"rows": (32, 512), "short rows": (400, 41), "columns": (1, 128, 128)}
 # Each matches the instruction only where it works on a whole vector.
 KINDS = {
     "all": r".",
-    "multiply": r"fmul +v\d+\.(4s|2d)",
     "multiply-add": r"fml[as] +v\d+\.(4s|2d)",
     "from float16": r"fcvtl2? +v\d+\.4s",
     "to float16": r"fcvtn2? +v\d+\.[48]h",

@@ -20,11 +20,9 @@ def counting(tmp_path_factory):
 @pytest.mark.parametrize("type_name", ["float32", "float16"])
 def test_neon_does_the_work(counting, type_name, layout, direction):
     counts = counting.per_element(type_name, layout, direction)
-    inputs, added = (1, 1) if direction == "forward" else (2, 3)
-    # All the products that are added to something, and the last one by the inverse.
-    assert counts["multiply-add"] + counts["multiply"] >= (added + 1) / LANES
-    # A chain's first product has nothing to be added to, and the shortest chains have two.
-    assert counts["multiply-add"] >= 0.5 * added / LANES
+    inputs, products = (1, 1) if direction == "forward" else (2, 3)
+    # A chain's first product has nothing to be added to, so a compiler may leave it unfused.
+    assert counts["multiply-add"] >= 0.75 * products / LANES
     # Scalar code would need this many for its loads, products and store alone.
     assert counts["all"] < (5 if direction == "forward" else 9)
     if type_name == "float16":

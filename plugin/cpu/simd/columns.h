@@ -15,84 +15,43 @@ class Columns {
  public:
   using Pass = PassType;
   using Element = typename Pass::Element;
-  using Io = typename Pass::Io;
-  using Work = typename Pass::Work;
-  using Vector = typename Pass::Vector;
-  static constexpr int64_t kWidest = 8192 / sizeof(Work);
-  static constexpr int64_t kMaxRows = kWidest + kCacheLine;  // the last tile also gets the shift
+  static constexpr bool kSharesVectors = true;
+  static constexpr int64_t kMaxRows = 1024;
   static constexpr int64_t kSegmentLength = 512;
   using Sums = BlockSums<kMaxRows, Pass::kMoments>;
-  using View = FactorsView<Work, kMaxRows>;
-  struct Seam {};  // blocks share no vectors
+  using View = FactorsView<typename Pass::Work, kMaxRows>;
 
   explicit Columns(const Call& call)
-      : pass_(call),
+      : pass_(call, kStreamedBytes),
         outer_(call.problem.outer),
         length_(call.problem.length),
         inner_(call.problem.inner),
-        width_(TileWidth(CachesFor(call).second)),
+        width_(TileWidth()),
         tiles_(hwy::DivCeil(inner_, width_)),
-        shift_(call.dscale == nullptr && inner_ % kLine == 0 ? -pass_.ToLine(0) & (kLine - 1) : 0),
         // What follows one of several tiles may be another thread's output.
         padded_end_(tiles_ == 1 ? length_ - hwy::DivCeil(Io::kCount, inner_) : 0),
-        period_(WritesWholeMaps() ? hwy::RoundUpTo(kLine, inner_) : 0),
-        ahead_(inner_ * hwy::DivCeil(Pass::kPage, width_)) {}
+        period_(!Pass::kScaled && tiles_ == 1 && !pass_.HasWholeLines(inner_)
+                    ? hwy::RoundUpTo(Pass::kLine, inner_)
+                    : 0) {}
 
   const Pass& pass() const { return pass_; }
-  // Within the cache, a second tile would only crowd the first out of L2.
-  bool overlaps() const { return pass_.is_large; }
-  // A line that two spans share cannot be streamed, and on short spans that costs more than is
-  // saved.
   bool streams() const {
-    const int64_t span = period_ != 0 ? length_ * inner_ : std::min(width_, inner_);
-    return pass_.may_stream && (!SplitsLines() || span >= kLongSpan);
+    return pass_.StreamsSpans(period_ != 0 ? length_ * inner_ : width_, inner_);
   }
   int64_t block_count() const { return outer_ * tiles_; }
+  int64_t RowOffset(const Block& block, int64_t row) const { return block.offset + row; }
 
   Block BlockAt(int64_t index) const {
-    const int64_t tile = index % tiles_;
-    const int64_t first = tile == 0 ? 0 : tile * width_ - shift_;
-    const int64_t end = tile == tiles_ - 1 ? inner_ : (tile + 1) * width_ - shift_;
-    return {index / tiles_ * length_ * inner_ + first, end - first};
+    const int64_t first = index % tiles_ * width_;
+    return {index / tiles_ * length_ * inner_ + first, std::min(width_, inner_ - first)};
   }
 
   // Sums positions [begin, end) of each row.
-  HWY_NOINLINE void Measure(const Block block, int64_t begin, int64_t end, Sums& sums) const {
-    Sum(block, begin, end, sums, Nothing(),
+  HWY_INLINE void Measure(const Block& block, int64_t begin, int64_t end, Sums& sums) const {
+    Sum(block, begin, end, sums,
         [pass = pass_](auto& chain, int64_t at, auto extent, Vector scale, int64_t /*row*/)
             L2NORM_INLINE_LAMBDA { pass.Accumulate(chain, at, extent, scale); });
   }
-
-  // Writes positions [begin, end) of `block` while it sums those of `next`, if that has any rows.
-  HWY_NOINLINE void WriteAndMeasure(Writing writing, const Block block, const View& factors,
-                                    const Block next, int64_t begin, int64_t end, Sums& sums,
-                                    Seam& /*seam*/, ScaleTotals totals) const {
-    const auto write = writing == kCareful    ? &Columns::Write<kCareful>
-                       : writing == kStreamed ? &Columns::Write<kStreamedIfAble>
-                                              : &Columns::Write<kCached>;
-    Progress progress{begin, end, period_};
-    if (next.count != 0) {
-      int64_t summed = 0;
-      int64_t written = 0;
-      const auto keep_up = [&](int64_t elements) L2NORM_INLINE_LAMBDA {
-        summed += elements;
-        if (summed < written + kBurst) return;
-        (this->*write)(block, factors, progress, summed - written, totals);
-        written = summed;
-      };
-      // The hardware would find a run's many short streams too late.
-      const int64_t ahead = std::max(kRun * inner_, 2 * ahead_);
-      Sum(next, begin, end, sums, keep_up,
-          [pass = pass_, ahead](auto& chain, int64_t at, auto extent, Vector scale, int64_t /*row*/)
-              L2NORM_INLINE_LAMBDA {
-                pass.PrefetchInputs(at + ahead);
-                pass.Accumulate(chain, at, extent, scale);
-              });
-    }
-    (this->*write)(block, factors, progress, block.count * (end - begin), totals);
-  }
-
-  void Close(Seam& /*seam*/) const {}
 
   HWY_INLINE void MeasureCarefully(const Block block, const View /*factors*/, Sums& sums) const {
     const Pass pass = pass_;
@@ -107,18 +66,62 @@ class Columns {
   }
 
   HWY_INLINE void MeasureLevelled(const Block block, const View factors, Sums& sums) const {
-    Sum(block, 0, length_, sums, Nothing(),
+    Sum(block, 0, length_, sums,
         [&, pass = pass_](auto& chain, int64_t at, auto extent, Vector scale, int64_t row)
             L2NORM_INLINE_LAMBDA {
               pass.AccumulateLevelled(chain, at, extent, scale, CarefulFactorsAt(factors, row));
             });
   }
 
-  // Continues a whole map's factors with copies of themselves, for a line that starts at any row.
-  HWY_INLINE void Repeat(Work* factors) const {
-    for (int64_t i = inner_, row = 0; period_ != 0 && i < period_ + kLine; ++i) {
+  // For WriteJoined, continues a block's factors with copies of themselves.
+  HWY_INLINE void Repeat(typename Pass::Work* factors) const {
+    if (period_ == 0) return;
+    for (int64_t i = inner_, row = 0; i < period_ + Pass::kLine; ++i) {
       factors[i] = factors[row];
       if (++row == inner_) row = 0;
+    }
+  }
+
+  template <Writing kWriting>
+  HWY_INLINE void Write(const Block& block, int64_t begin, int64_t end, const View factors,
+                        ScaleTotals totals) const {
+    constexpr bool kStreams = kWriting == kStreamed;
+    if constexpr (!Pass::kScaled && kWriting != kCareful) {
+      if (period_ != 0) {
+        return WriteJoined<kStreams>(block, begin, end, factors);
+      }
+    }
+    const Pass pass = pass_;
+    const int64_t inner = inner_;
+    const int64_t count = block.count;
+    // The stride defeats the hardware's prefetcher.
+    const int64_t next_tile = DistanceToNext(block);
+    const int64_t near = inner * hwy::DivCeil(kPrefetchedElements, count);
+    const bool is_ragged = !pass.HasWholeLines(inner);
+    const bool sums_dscale = Pass::kBackward && Pass::kScaled && totals.sum != nullptr;
+    int64_t offset = block.offset + begin * inner;
+    for (int64_t position = begin; position < end; ++position, offset += inner) {
+      const Vector scale = pass.ScaleAt(position);
+      RunningSum<Work> dscale;
+      if (kStreams && is_ragged) {
+        // A ragged span's first and last lines are not streamed, so they are read first.
+        Prefetch<kL1, true>(pass.out, offset + near);
+        Prefetch<kL1, true>(pass.out, offset + near + count - 1);
+      }
+      pass.template WriteSpan<kStreams>(
+          offset, count, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
+            if constexpr (kPrefetches<decltype(extent)>) {
+              if (next_tile != 0) pass.template PrefetchInputs<kL2>(offset + row + next_tile);
+              // Fetched for writing, since another thread's prefetch may have taken the line.
+              if constexpr (!kStreams) Prefetch<kL1, true>(pass.out, offset + row + near);
+            }
+            const auto result = Apply<kWriting>(pass, offset + row, extent, factors, row, scale);
+            Io::Store(result.out, pass.out + offset + row, extent);
+            if (sums_dscale) dscale.Add(result.terms);
+          });
+      if (sums_dscale) {
+        totals.Add(position * pass.scale_stride, hn::ReduceSum(kWide, dscale.lanes()));
+      }
     }
   }
 
@@ -149,100 +152,20 @@ class Columns {
   }
 
  private:
+  using Io = typename Pass::Io;
+  using Work = typename Pass::Work;
+  using Vector = typename Pass::Vector;
   static constexpr int64_t kRun = kRunTerms<Work>;
-  static constexpr int64_t kLine = Pass::kLine;
-  static constexpr int64_t kNarrowest = 16 * kLine;
-  static constexpr int64_t kLongSpan = 32 * kLine;
-  // Sums and writes take turns of this many elements. The sums' prefetches bridge the writes.
-  static constexpr int64_t kBurst = 64 * Io::kCount;
+  // Lower than for contiguous rows, because strided output is slow to fetch for writing.
+  static constexpr int64_t kStreamedBytes = int64_t{8} << 20;
+  static constexpr int64_t kTileBytes = int64_t{256} << 10;
+  static constexpr int64_t kWaitingBytes = (Pass::kBackward ? 2 : 8) * kTileBytes;
+  static constexpr int64_t kNarrowestBytes = 1024;
+  static constexpr int64_t kPrefetchedElements = 8192 / sizeof(Element);
 
-  // A span is what is contiguous: one position of a tile, or all the positions of a whole map.
-  struct Progress {
-    int64_t position;  // at which the span starts
-    int64_t end;
-    int64_t period_end;  // where in a whole map the factors begin again
-    int64_t done = 0;    // elements of the span
-    int64_t due = 0;     // counted from the span's start
-    RunningSum<Work> dscale{};
-  };
-
-  // Writes about `count` more elements of the block, in the order of their addresses.
-  template <Writing kWriting>
-  HWY_NOINLINE void Write(const Block block, const View& view, Progress& progress, int64_t count,
-                          ScaleTotals totals) const {
-    const Pass pass = pass_;  // stores cannot alias local copies, so they stay in registers
-    const View factors = view;
-    const int64_t inner = inner_;
-    const int64_t end = progress.end;
-    constexpr bool kMayJoin = !Pass::kScaled && kWriting != kCareful;
-    const int64_t positions = kMayJoin && period_ != 0 ? end - progress.position : 1;
-    const int64_t span = block.count * positions;
-    const int64_t period = period_;
-    const bool sums_dscale = Pass::kHasScaleGradient && totals.sum != nullptr;
-    // Grouping lanes by their address would change how dS is summed.
-    const bool aligns =
-        kWriting == kStreamed || (kWriting == kCached && span >= kLongSpan && !sums_dscale);
-    const int64_t ahead = ahead_;
-    int64_t position = progress.position;
-    int64_t i = progress.done;
-    int64_t due = progress.due + count;
-    int64_t period_end = progress.period_end;
-    RunningSum<Work> dscale = progress.dscale;
-    for (; position < end; position += positions, due -= span, i = 0) {
-      const int64_t offset = block.offset + position * inner;
-      const Vector scale = pass.ScaleAt(position);
-      const auto write = [&](int64_t at, auto extent) L2NORM_INLINE_LAMBDA {
-        const int64_t row = kMayJoin ? at + (period - period_end) : at;
-        const auto result = Apply<kWriting>(pass, offset + at, extent, factors, row, scale);
-        Io::Store(result.out, pass.out + offset + at, extent);
-        if (kWriting != kStreamed && sums_dscale) dscale.Add(result.terms);
-      };
-      if (aligns && i == 0) {
-        i = std::min(span, pass.ToLine(offset));
-        Io::ForEach(0, i, write);
-        if constexpr (kWriting == kStreamed) FetchSharedLines(offset + 4 * positions * inner, span);
-      }
-      for (const int64_t stop = std::min(span, due); i + kLine <= stop;) {
-        if constexpr (!kMayJoin && kWriting != kStreamed)
-          Prefetch<kL1, true>(pass.out, offset + i + ahead);
-        for (int64_t lane = 0; lane < kLine; lane += Io::kCount)
-          write(i + lane, StoreOf<kWriting>{});
-        i += kLine;
-        if constexpr (kMayJoin) period_end = i < period_end ? period_end : period_end + period;
-      }
-      if (i + kLine <= span) break;
-      Io::ForEach(i, span, write);
-      if (sums_dscale) {
-        totals.Add(position * pass.scale_stride, hn::ReduceSum(kWide, dscale.lanes()));
-        dscale = {};
-      }
-    }
-    progress.position = position;
-    progress.done = i;
-    progress.due = due;
-    progress.period_end = period_end;
-    if constexpr (Pass::kHasScaleGradient) progress.dscale = dscale;
-  }
-
-  // Streamed stores would queue behind the fetch of a span's ragged ends.
-  HWY_INLINE void FetchSharedLines(int64_t offset, int64_t span) const {
-    if (pass_.ToLine(offset) != 0) Prefetch<kL1, true>(pass_.out, offset);
-    if (pass_.ToLine(offset + span) != 0) Prefetch<kL1, true>(pass_.out, offset + span);
-  }
-
-  // A tile of all the rows is contiguous, so it can be one span, without ragged ends in between.
-  bool WritesWholeMaps() const {
-    return !Pass::kScaled && tiles_ == 1 && (SplitsLines() || inner_ < kNarrowest);
-  }
-
-  // Whether spans share cache lines at every position. Tiles of a wider map are shifted instead.
-  bool SplitsLines() const {
-    return inner_ % kLine != 0 || (pass_.ToLine(0) != 0 && inner_ <= kWidest);
-  }
-
-  template <class AfterRun, class Accumulate>
+  template <class Accumulate>
   HWY_INLINE void Sum(const Block block, int64_t begin, int64_t end, Sums& sums,
-                      const AfterRun& after_run, const Accumulate& accumulate) const {
+                      const Accumulate& accumulate) const {
     const Pass pass = pass_;
     const int64_t inner = inner_;
     const auto start = [&](int64_t first, int64_t terms) L2NORM_INLINE_LAMBDA {
@@ -255,12 +178,37 @@ class Columns {
       };
     };
     Summation<typename Pass::Type, Pass::kMoments, kRun, Pass::kTight>::Across(
-        block.count, begin, end, sums, start, padded_end_, after_run);
+        block.count, begin, end, sums, start, padded_end_);
   }
 
   static HWY_INLINE auto CarefulFactorsAt(const View& factors, int64_t row) {
     return [&factors, row](CarefulFactor which, int64_t lane)
                L2NORM_INLINE_LAMBDA { return hn::Load(kWide, factors.Careful(which, row + lane)); };
+  }
+
+  // A tile of all the rows is contiguous, so it is written as one span, which has no ragged ends.
+  template <bool kStreams>
+  HWY_INLINE void WriteJoined(const Block block, int64_t begin, int64_t end,
+                              const View factors) const {
+    const Pass pass = pass_;
+    const int64_t period = period_;
+    const int64_t offset = block.offset + begin * inner_;
+    const int64_t next_tile = DistanceToNext(block);
+    int64_t period_end = period;
+    pass.template WriteSpan<kStreams>(
+        offset, (end - begin) * inner_, [&](int64_t i, auto extent) L2NORM_INLINE_LAMBDA {
+          if constexpr (kPrefetches<decltype(extent)>) {
+            if (next_tile != 0) pass.template PrefetchInputs<kL2>(offset + i + next_tile);
+            // Once a cache line is enough, since the factors run on for one past their period.
+            period_end = i < period_end ? period_end : period_end + period;
+          }
+          const int64_t row = i + period - period_end;
+          const Vector inverse = hn::LoadU(Io::kTag, factors.inverse + row);
+          const Vector projection =
+              Pass::kBackward ? hn::LoadU(Io::kTag, factors.projection + row) : inverse;
+          const auto result = pass.Apply(offset + i, extent, inverse, projection, Pass::Zero());
+          Io::Store(result.out, pass.out + offset + i, extent);
+        });
   }
 
   // A careful row's neighbours keep the bits that they would have had without it.
@@ -284,14 +232,24 @@ class Columns {
     return pass.Apply(at, extent, inverse, projection, scale);
   }
 
-  // Equal tiles of whole cache lines, which with their output take half of L2. A tile that cannot
-  // stay there is read twice anyway, and then long spans read best. They also split fewest lines.
-  int64_t TileWidth(int64_t cache_bytes) const {
-    const int64_t fitting = cache_bytes / 4 / Pass::kInputBytes / length_;
-    const bool is_wide =
-        2 * fitting < kNarrowest || inner_ <= 2 * fitting || (pass_.may_stream && SplitsLines());
-    const int64_t widest = is_wide ? kWidest : std::clamp(fitting, kNarrowest, kWidest);
-    return hwy::RoundUpTo(hwy::DivCeil(inner_, hwy::DivCeil(inner_, widest)), kLine);
+  // Equal tiles of whole cache lines.
+  int64_t TileWidth() const {
+    constexpr int64_t kSize = sizeof(Element);
+    const int64_t fitting = kTileBytes / Pass::kInputBytes / length_;
+    // A tile that cannot stay in L2 is read twice anyway, and then long spans read best. Ragged
+    // ends cost a streamed output more than that second read, and a single tile has none.
+    const bool is_wide = 2 * fitting < kNarrowestBytes / kSize || inner_ <= 2 * fitting ||
+                         (!Pass::kBackward && pass_.is_large && inner_ * kSize % kCacheLine != 0);
+    const int64_t widest =
+        is_wide ? kMaxRows : std::clamp(fitting, kNarrowestBytes / kSize, kMaxRows);
+    return hwy::RoundUpTo(hwy::DivCeil(inner_, hwy::DivCeil(inner_, widest)), kCacheLine / kSize);
+  }
+
+  // 0 if the next tile is likely to be cached already, or is too large to wait in the cache.
+  int64_t DistanceToNext(const Block& block) const {
+    if (!pass_.is_large || length_ * block.count * Pass::kInputBytes > kWaitingBytes) return 0;
+    const bool is_last_tile = (block.offset + block.count) % inner_ == 0;
+    return block.count + (is_last_tile ? (length_ - 1) * inner_ : 0);
   }
 
   Pass pass_;
@@ -300,10 +258,8 @@ class Columns {
   int64_t inner_;
   int64_t width_;
   int64_t tiles_;
-  int64_t shift_;  // of the borders between tiles, onto the output's cache lines
   int64_t padded_end_;
-  int64_t period_;  // of the factors in a whole map, or 0 if spans are single positions
-  int64_t ahead_;   // to the same row, a page of the tile further on
+  int64_t period_;  // of the factors in a joined span, or 0 if spans are not joined
 };
 
 }  // namespace l2norm::cpu::L2NORM_ISA

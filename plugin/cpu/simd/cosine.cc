@@ -1,6 +1,7 @@
 // CosineSimilarity, compiled once per instruction set: for each block of rows, sum and apply the
 // formula. The order of every sum follows from the shape alone, so threads do not change a bit.
 #include <array>
+#include <memory>
 #include <utility>
 
 #include "cpu/careful_row.h"
@@ -8,7 +9,6 @@
 #include "cpu/simd/cosine_range.h"
 #include "cpu/simd/factors.h"
 #include "cpu/simd/measure.h"
-#include "cpu/simd/segments.h"
 #include "cpu/tasks.h"
 
 namespace l2norm::cpu::L2NORM_ISA {
@@ -26,18 +26,20 @@ class CosineKernel {
         plan_(call.plan),
         width_(BlockWidth(plan_)),
         blocks_per_line_(hwy::DivCeil(plan_.axes.back().extent, width_)),
-        segments_(plan_.length, kSegmentLength) {}
+        segment_length_(SegmentLength(plan_.length, kSegmentLength)),
+        segments_(hwy::DivCeil(plan_.length, segment_length_)) {}
 
   void Run() const {
     const int64_t blocks = plan_.count / plan_.axes.back().extent * blocks_per_line_;
     // In floating point, because a broadcast can make the work too large for 64 bits.
     const double bytes = static_cast<double>(plan_.count) * plan_.length * kInputBytes;
     const auto worthwhile = static_cast<int64_t>(std::min<double>(bytes / kTaskBytes, kMaxTasks));
-    if (worthwhile > 1 && segments_.AreShared(blocks)) return RunBlocks(0, blocks, call_.pool);
+    if (call_.pool != nullptr && worthwhile > 1 && blocks < kFewBlocks && segments_ > blocks) {
+      return RunSharingBlocks(blocks);
+    }
     const int64_t tasks = std::clamp<int64_t>(worthwhile, 1, blocks);
-    RunTasks(call_.pool, tasks, [&](int64_t task) {
-      RunBlocks(blocks * task / tasks, blocks * (task + 1) / tasks, nullptr);
-    });
+    RunTasks(call_.pool, tasks,
+             [&](int64_t task) { RunBlocks(blocks * task / tasks, blocks * (task + 1) / tasks); });
   }
 
  private:
@@ -79,7 +81,7 @@ class CosineKernel {
     Block Open(const void* a, const void* b, void* c, int64_t count) {
       result_ = c;
       Block block{nullptr, nullptr, nullptr, plan_.a_step, plan_.b_step, count, a};
-      if (!kTakesCompact || !IsStaged(plan_.a_type)) ReadA(block);
+      if (!kTakesCompact || !IsStaged(plan_.a_type) || IsShort(plan_.length)) ReadA(block);
       block.b = Read(b, plan_.b_type, kQuery ? 1 : count, b_, block.b_step);
       block.c = static_cast<Element*>(IsStaged(plan_.type) ? c_ : c);
       return block;
@@ -122,6 +124,10 @@ class CosineKernel {
     void* result_ = nullptr;
   };
 
+  static constexpr bool IsShort(int64_t length) {
+    return !kIsDouble && length <= kTerms / 2 * Io::kCount;
+  }
+
   // Equal parts of the last axis. Contiguous blocks are small enough to share out evenly.
   static int64_t BlockWidth(const CosinePlan& plan) {
     const int64_t extent = plan.axes.back().extent;
@@ -146,19 +152,38 @@ class CosineKernel {
                       ElementAt(call_.c, plan_.type, c), std::min(width_, last.extent - first));
   }
 
-  HWY_NOINLINE void RunBlocks(int64_t first, int64_t last, const l2norm_thread_pool* pool) const {
+  HWY_NOINLINE void RunBlocks(int64_t first, int64_t end) const {
     Sums sums;
+    Sums part;
     Stage stage(*this);
-    for (int64_t index = first; index < last; ++index) {
+    for (int64_t index = first; index < end; ++index) {
       const Block block = BlockAt(index, stage);
-      segments_.Sum<Work>(pool, block.count, sums, [&](int64_t begin, int64_t end, Sums& part) {
-        Measure(block, begin, end, part);
-      });
+      for (int64_t segment = 0; segment < segments_; ++segment) {
+        Measure(block, segment, segments_ == 1 ? sums : part);
+        if (segments_ > 1) MergeSegment<Work>(segment, block.count, part, sums);
+      }
       Finish(block, sums, stage);
     }
   }
 
-  HWY_NOINLINE void Measure(const Block& block, int64_t begin, int64_t end, Sums& sums) const {
+  HWY_NOINLINE void RunSharingBlocks(int64_t blocks) const {
+    const std::unique_ptr<Sums[]> parts(new Sums[segments_]);
+    Stage stage(*this);
+    Sums sums;
+    for (int64_t index = 0; index < blocks; ++index) {
+      const Block block = BlockAt(index, stage);
+      RunTasks(call_.pool, segments_,
+               [&](int64_t segment) { Measure(block, segment, parts[segment]); });
+      for (int64_t segment = 0; segment < segments_; ++segment) {
+        MergeSegment<Work>(segment, block.count, parts[segment], sums);
+      }
+      Finish(block, sums, stage);
+    }
+  }
+
+  HWY_NOINLINE void Measure(const Block& block, int64_t segment, Sums& sums) const {
+    const int64_t begin = segment * segment_length_;
+    const int64_t end = std::min(plan_.length, begin + segment_length_);
     if constexpr (kQuery) {
       Sum<1>(block.b, block.b_step, nullptr, 0, 1, begin, end, sums);
       const Wide squares = hn::Set(kWide, sums.of[kSquares].sum[0]);
@@ -216,25 +241,24 @@ class CosineKernel {
             };
           });
     } else {
-      const auto along = [&](int64_t length, int64_t from, int64_t to) L2NORM_INLINE_LAMBDA {
-        Loops::Along(
-            count, from, to, sums,
-            [&](auto& chain, int64_t row, int64_t position, auto extent) L2NORM_INLINE_LAMBDA {
-              const int64_t at = row * length + position;
-              Prefetch<kL1>(a_rows, at + kAheadBytes / sizeof(A));
-              add(chain, Lanes<A>::Load(a_rows + at, extent), [&]() L2NORM_INLINE_LAMBDA {
-                if constexpr (!kQuery) Prefetch<kL1>(b_rows, at + kAheadBytes / sizeof(T));
-                return Io::Load(b_rows + (kQuery ? position : at), extent);
-              });
+      WithCommonLengths<(kMoments > 1 && std::is_same_v<A, float> && Io::kCount >= 8)>(
+          plan_.length, [&](int64_t length) L2NORM_INLINE_LAMBDA {
+            Loops::InBatches(count, sums, [&](int64_t first, int64_t rows) L2NORM_INLINE_LAMBDA {
+              const auto accumulate = [&](auto& chain, int64_t row, int64_t position,
+                                          auto extent) L2NORM_INLINE_LAMBDA {
+                const int64_t at = (first + row) * length + position;
+                Prefetch<kL1>(a_rows, at + kAheadBytes / sizeof(A));
+                add(chain, Lanes<A>::Load(a_rows + at, extent), [&]() L2NORM_INLINE_LAMBDA {
+                  if constexpr (!kQuery) Prefetch<kL1>(b_rows, at + kAheadBytes / sizeof(T));
+                  return Io::Load(b_rows + (kQuery ? position : at), extent);
+                });
+              };
+              if (std::is_same_v<A, T> && IsShort(length))
+                return Loops::Abreast(rows, length, accumulate);
+              const bool is_whole = length <= kSegmentLength;  // known when the length is
+              return Loops::InTurn(rows, is_whole ? 0 : begin, is_whole ? length : end, accumulate);
             });
-      };
-      // On short rows the loop costs as much as the work, so the usual lengths are unrolled.
-      if constexpr (kMoments > 1 && std::is_same_v<A, float> && Io::kCount >= 8) {
-        if (plan_.length == 48) return along(48, 0, 48);
-        if (plan_.length == 64) return along(64, 0, 64);
-        if (plan_.length == 128) return along(128, 0, 128);
-      }
-      along(plan_.length, begin, end);
+          });
     }
   }
 
@@ -330,7 +354,8 @@ class CosineKernel {
   const CosinePlan& plan_;
   int64_t width_;
   int64_t blocks_per_line_;
-  Segments segments_;
+  int64_t segment_length_;
+  int64_t segments_;
 };
 
 template <class T, bool kAcross>

@@ -1,12 +1,9 @@
-// The CPU loop, compiled once per instruction set. Each block of rows is summed, turned into
-// factors and written. It is written while the next one is summed, so that loads and stores are in
-// flight together. The order of every sum follows from the shape alone, so threads do not change a
-// bit.
-#include <utility>
+// The CPU loop, compiled once per instruction set: for each block of rows, sum, apply the formula,
+// write. The order of every sum follows from the shape alone, so threads do not change a bit.
+#include <memory>
 
 #include "cpu/simd/columns.h"
 #include "cpu/simd/rows.h"
-#include "cpu/simd/segments.h"
 #include "cpu/simd/single_values.h"
 #include "cpu/simd/small_slabs.h"
 
@@ -20,75 +17,78 @@ class Kernel {
       : call_(call),
         layout_(call),
         range_(call.problem, Pass::kBackward),
-        segments_(call.problem.length, Layout::kSegmentLength),
-        streams_(layout_.streams()) {}
+        streams_(layout_.streams()),
+        length_(call.problem.length),
+        segment_length_(SegmentLength(length_, Layout::kSegmentLength)),
+        segments_(hwy::DivCeil(length_, segment_length_)) {}
 
   void Run() const {
     const int64_t blocks = layout_.block_count();
-    if (call_.pool != nullptr && call_.dscale == nullptr && segments_.AreShared(blocks) &&
-        WorthwhileTasks(call_) > 1) {
-      return RunSharingSegments();
+    if (call_.pool != nullptr && call_.dscale == nullptr && blocks < kFewBlocks &&
+        segments_ > blocks && WorthwhileTasks(call_) > 1) {
+      return RunSharingBlocks();
     }
-    RunSummingScale(call_, blocks, [&](auto... share) { RunBlocks(share...); });
+    RunSummingScale(call_, blocks, [&](int64_t first, int64_t end, ScaleTotals totals) {
+      RunBlocks(first, end, totals);
+    });
   }
 
   static void RunOnThisThread(const Call& call, ScaleTotals totals) {
     const Kernel kernel(call);
-    const int64_t blocks = kernel.layout_.block_count();
-    kernel.RunBlocks(0, [&](int64_t index) { return index < blocks; }, totals);
+    kernel.RunBlocks(0, kernel.layout_.block_count(), totals);
   }
 
  private:
   using Pass = typename Layout::Pass;
   using Work = typename Pass::Work;
   using Sums = typename Layout::Sums;
-  using Seam = typename Layout::Seam;
   using BlockFactors = Factors<typename Pass::OfWork, Layout::kMaxRows>;
 
-  template <class IsOurs>
-  HWY_NOINLINE void RunBlocks(int64_t first, const IsOurs& is_ours, ScaleTotals totals) const {
+  HWY_NOINLINE void RunBlocks(int64_t first, int64_t end, ScaleTotals totals) const {
     Sums sums;
+    Sums part;
     BlockFactors factors;
-    Seam seam;
-    const auto write_and_sum = [&](Block written, Block summed) L2NORM_INLINE_LAMBDA {
-      segments_.Sum<Work>(nullptr, summed.count, sums, [&](int64_t begin, int64_t end, Sums& part) {
-        if (written.count == 0) return layout_.Measure(summed, begin, end, part);
-        layout_.WriteAndMeasure(WritingOf(factors), written, factors.From(0), summed, begin, end,
-                                part, seam, totals);
-      });
-    };
-    Block previous{};
-    for (int64_t index = first; is_ours(index); ++index) {
+    for (int64_t index = first; index < end; ++index) {
       const Block block = layout_.BlockAt(index);
-      if (!layout_.overlaps() && index > first) write_and_sum(std::exchange(previous, {}), {});
-      write_and_sum(previous, block);
+      if (segments_ == 1) {
+        Measure(block, 0, sums);
+      } else {
+        for (int64_t segment = 0; segment < segments_; ++segment) {
+          Measure(block, segment, part);
+          MergeSegment<Work>(segment, block.count, part, sums);
+        }
+      }
       ComputeFactors(block, sums, factors);
-      previous = block;
+      // Last segment first: it is the one most likely to be still in the cache.
+      for (int64_t segment = segments_; segment-- > 0;) Write(block, segment, factors, totals);
     }
-    write_and_sum(previous, {});
-    Finish(seam);
+    FinishStreaming();
   }
 
-  HWY_NOINLINE void RunSharingSegments() const {
+  HWY_NOINLINE void RunSharingBlocks() const {
+    const std::unique_ptr<Sums[]> parts(new Sums[segments_]);
     Sums sums;
     BlockFactors factors;
     for (int64_t index = 0; index < layout_.block_count(); ++index) {
       const Block block = layout_.BlockAt(index);
-      segments_.Sum<Work>(call_.pool, block.count, sums,
-                          [&](int64_t begin, int64_t end, Sums& part) {
-                            layout_.Measure(block, begin, end, part);
-                          });
+      RunTasks(call_.pool, segments_,
+               [&](int64_t segment) { Measure(block, segment, parts[segment]); });
+      for (int64_t segment = 0; segment < segments_; ++segment) {
+        MergeSegment<Work>(segment, block.count, parts[segment], sums);
+      }
       ComputeFactors(block, sums, factors);
-      segments_.ForEach(call_.pool, [&](int64_t begin, int64_t end) {
-        Seam seam;
-        layout_.WriteAndMeasure(WritingOf(factors), block, factors.From(0), {}, begin, end, sums,
-                                seam, {});
-        Finish(seam);
+      RunTasks(call_.pool, segments_, [&](int64_t segment) {
+        Write(block, segment, factors, {});
+        FinishStreaming();
       });
     }
   }
 
-  // The formula. Rows with unusual values are summed again here, and get factors of their own kind.
+  HWY_NOINLINE void Measure(Block block, int64_t segment, Sums& sums) const {
+    const int64_t begin = segment * segment_length_;
+    layout_.Measure(block, begin, std::min(length_, begin + segment_length_), sums);
+  }
+
   HWY_NOINLINE void ComputeFactors(Block block, Sums& sums, BlockFactors& factors) const {
     Searched searched[2][2];  // for each tensor and test
     factors.Compute(layout_.pass(), sums, block.count, call_.problem, range_,
@@ -99,8 +99,10 @@ class Kernel {
                                               searched[tensor == call_.x][kSeeksNan]);
                     });
     if (factors.has_careful) ComputeCarefulFactors(block, sums, factors);
-    layout_.Repeat(factors.inverse);
-    if constexpr (Pass::kBackward) layout_.Repeat(factors.projection);
+    if constexpr (Layout::kSharesVectors) {
+      layout_.Repeat(factors.inverse);
+      if constexpr (Pass::kBackward) layout_.Repeat(factors.projection);
+    }
   }
 
   HWY_NOINLINE void ComputeCarefulFactors(Block block, Sums& sums, BlockFactors& factors) const {
@@ -114,20 +116,46 @@ class Kernel {
     }
   }
 
-  Writing WritingOf(const BlockFactors& factors) const {
-    return factors.has_careful ? kCareful : streams_ ? kStreamed : kCached;
+  HWY_NOINLINE void Write(Block block, int64_t segment, const BlockFactors& factors,
+                          ScaleTotals totals) const {
+    const auto write = [&](int64_t first, int64_t end, bool is_careful) {
+      const Block rows{layout_.RowOffset(block, first), end - first};
+      if (is_careful) return WriteRows<kCareful>(rows, segment, factors, first, totals);
+      if constexpr (HWY_ARCH_X86) {
+        if (streams_) return WriteRows<kStreamed>(rows, segment, factors, first, totals);
+      }
+      WriteRows<kCached>(rows, segment, factors, first, totals);
+    };
+    if (Layout::kSharesVectors || !factors.has_careful) {
+      return write(0, block.count, factors.has_careful);
+    }
+    for (int64_t first = 0, end = 0; first < block.count; first = end) {
+      const bool is_careful = factors.inverse[first] < 0;
+      while (end < block.count && (factors.inverse[end] < 0) == is_careful) ++end;
+      write(first, end, is_careful);
+    }
   }
 
-  void Finish(Seam& seam) const {
-    layout_.Close(seam);
-    if (streams_) hwy::FlushStream();  // other threads see streamed stores only after a fence
+  template <Writing kWriting>
+  HWY_NOINLINE void WriteRows(Block rows, int64_t segment, const BlockFactors& factors,
+                              int64_t first, ScaleTotals totals) const {
+    const int64_t begin = segment * segment_length_;
+    const int64_t end = std::min(length_, begin + segment_length_);
+    layout_.template Write<kWriting>(rows, begin, end, factors.From(first), totals);
+  }
+
+  // Other threads see streamed stores only after a fence.
+  void FinishStreaming() const {
+    if (streams_) hwy::FlushStream();
   }
 
   const Call& call_;
   Layout layout_;
   SafeRange<Work> range_;
-  Segments segments_;
   bool streams_;
+  int64_t length_;
+  int64_t segment_length_;
+  int64_t segments_;
 };
 
 template <class T, bool kBackward, bool kScaled>

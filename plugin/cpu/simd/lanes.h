@@ -43,7 +43,9 @@ HWY_INLINE hn::Vec<Tag> Demote(Tag tag, Wide values) {
 
 // How much of a vector an access covers: Whole, Streamed, or a count of leading lanes.
 struct Whole {};
-struct Streamed : Whole {};  // whole and aligned, and stored past the cache
+struct Streamed : Whole {};   // whole and aligned, and stored past the cache
+struct Following : Whole {};  // shares the prefetch of a vector before it
+struct StreamedFollowing : Following {};
 
 // A whole vector that ends where its span does, of which only the last `count` lanes are new.
 struct Overlapping {
@@ -52,6 +54,13 @@ struct Overlapping {
 
 // Without masked loads, part of a vector takes a cascade of branches.
 inline constexpr bool kHasMasks = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3;
+
+// One prefetch serves a whole cache line.
+template <class Extent>
+inline constexpr bool kPrefetches = !std::is_base_of_v<Following, Extent>;
+template <class Extent>
+inline constexpr bool kIsStreamed =
+    std::is_same_v<Extent, Streamed> || std::is_same_v<Extent, StreamedFollowing>;
 
 enum Cache : uint8_t { kL2 = 2, kL1 = 3 };
 
@@ -69,6 +78,11 @@ struct Lanes {
   static constexpr hn::ScalableTag<Work> kTag{};
   using Vector = hn::Vec<decltype(kTag)>;
   static constexpr int64_t kCount = hn::MaxLanes(kTag);
+
+  // How many vectors share a prefetch and a turn of the loop.
+  static constexpr int64_t kGroup = HWY_ARCH_ARM ? 4 : 2 * kCount * sizeof(T) == kCacheLine ? 2 : 1;
+  // The extent of every second whole vector.
+  using Second = std::conditional_t<kGroup == 1, Whole, Following>;
 
   // Lanes that `extent` leaves out are zero. Elements may lie at any byte address.
   template <class Extent>
@@ -113,7 +127,7 @@ struct Lanes {
   static HWY_INLINE void Store(Vector values, void* to, Extent extent) {
     if constexpr (std::is_integral_v<Extent>) {
       hn::StoreN(Narrow(values), kByteTag, static_cast<uint8_t*>(to), extent * sizeof(T));
-    } else if constexpr (std::is_same_v<Extent, Streamed> && kCount * sizeof(T) >= 16) {
+    } else if constexpr (kIsStreamed<Extent> && kCount * sizeof(T) >= 16) {
       // Highway streams 16 bytes at least, even from a shorter vector.
       hn::Stream(Narrow(values), kByteTag, static_cast<uint8_t*>(to));
     } else {
@@ -128,6 +142,25 @@ struct Lanes {
     const int64_t whole_end = end - rest;
     for (int64_t index = begin; index != whole_end; index += kCount) visit(index, Whole{});
     if (rest != 0) visit(whole_end, rest);
+  }
+
+  // As ForEach, but a group at a time.
+  template <class Visit>
+  static HWY_INLINE void ByLines(int64_t begin, int64_t end, const Visit& visit) {
+    for (; kGroup > 1 && begin + kGroup * kCount <= end; begin += kGroup * kCount) {
+      visit(begin, Whole{});
+      HWY_UNROLL(3)
+      for (int64_t i = 1; i < kGroup; ++i) visit(begin + i * kCount, Following{});
+    }
+    if constexpr (kGroup == 2) {
+      if (begin + kCount <= end) {
+        visit(begin, Whole{});
+        begin += kCount;
+      }
+      if (begin < end) visit(begin, end - begin);
+    } else {
+      ForEach(begin, end, visit);
+    }
   }
 
  private:

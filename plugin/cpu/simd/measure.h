@@ -6,14 +6,47 @@
 #include <algorithm>
 
 #include "cpu/simd/sums.h"
+#include "cpu/tasks.h"
 
 namespace l2norm::cpu::L2NORM_ISA {
 
-// What a loop that only sums does after each run.
-struct Nothing {
-  template <class... Arguments>
-  HWY_INLINE void operator()(Arguments... /*unused*/) const {}
-};
+inline constexpr int64_t kMaxSegments = 32;
+// With fewer blocks than this, threads share each block's segments.
+inline constexpr int64_t kFewBlocks = 8;
+
+// Long rows are summed in segments that depend on the length alone.
+inline int64_t SegmentLength(int64_t length, int64_t preferred) {
+  if (length <= preferred) return length;
+  const int64_t segments = std::min(kMaxSegments, hwy::DivCeil(length, preferred));
+  return hwy::RoundUpTo(hwy::DivCeil(length, segments), kCacheLine);
+}
+
+// On short rows the loop costs as much as the work, so the usual lengths can be unrolled.
+template <bool kUnrolls, class Visit>
+HWY_INLINE void WithCommonLengths(int64_t length, const Visit& visit) {
+  if constexpr (kUnrolls) {
+    if (length == 16) return visit(16);
+    if (length == 32) return visit(32);
+    if (length == 48) return visit(48);
+    if (length == 64) return visit(64);
+    if (length == 128) return visit(128);
+  }
+  visit(length);
+}
+
+template <int64_t kRows, int kMoments>
+using BlockSums = Moments<BlockSum<kRows>, kMoments>;
+
+// Adds one segment's sums to those of the segments before it.
+template <class Work, int64_t kRows, int kMoments>
+HWY_NOINLINE void MergeSegment(int64_t segment, int64_t rows,
+                               const BlockSums<kRows, kMoments>& part,
+                               BlockSums<kRows, kMoments>& sums) {
+  for (int m = 0; m < kMoments; ++m) {
+    if (segment == 0) sums.of[m].template Clear<Work>(rows);
+    sums.of[m].template Add<Work>(part.of[m], rows);
+  }
+}
 
 // Takes kMoments sums of each row, in runs of kTerms. kTight is for a result with no rounding to
 // spare: a float32 term then meets four, and adding up a row's float64 lanes rounds only once.
@@ -21,49 +54,170 @@ template <class T, int kMoments, int64_t kTerms, bool kTight = false>
 class Summation {
  public:
   using Io = Lanes<T>;
-  using Work = typename Io::Work;
   using Chain = Moments<typename Io::Vector, kMoments>;
+  using Totals = Moments<Wide, kMoments>;
 
-  // Positions [begin, end) of a block's contiguous rows. Calls after_run(row, from, count) with
-  // each run's positions.
-  template <class Sums, class Accumulate, class AfterRun = Nothing>
-  static HWY_INLINE void Along(int64_t rows, int64_t begin, int64_t end, Sums& sums,
-                               const Accumulate& accumulate, const AfterRun& after_run = {}) {
-    if constexpr (!kIsDouble) {
-      if (end <= Io::kCount) return InFours<1>(rows, end, sums, accumulate, after_run);
-      if (end <= 2 * Io::kCount) return InFours<2>(rows, end, sums, accumulate, after_run);
+  template <class Sums>
+  static HWY_INLINE void Store(const Totals& totals, Sums& sums, int64_t first) {
+    for (int m = 0; m < kMoments; ++m) hn::Store(totals.of[m], kWide, sums.of[m].sum + first);
+  }
+
+  // Calls measure(first, rows) for each vector of a block's rows, and stores the totals.
+  template <class Sums, class Measure>
+  static HWY_INLINE void InBatches(int64_t count, Sums& sums, const Measure& measure) {
+    const auto batch = [&](int64_t first, int64_t rows)
+                           L2NORM_INLINE_LAMBDA { Store(measure(first, rows), sums, first); };
+    int64_t first = 0;
+    for (; first + kWideLanes <= count; first += kWideLanes) batch(first, kWideLanes);
+    if (first < count) batch(first, count - first);
+  }
+
+  // Short contiguous rows advance together, a vector of each at a time, and so share one loop.
+  // They have at most one run in float64, and half a run in the other types.
+  template <class Accumulate>
+  static HWY_INLINE Totals Abreast(int64_t rows, int64_t length, const Accumulate& accumulate) {
+    const auto half_runs = [&](int64_t begin, int64_t end) L2NORM_INLINE_LAMBDA {
+      std::array<Chain, kWideLanes> chains;
+      for (Chain& chain : chains) chain = Empty();
+      Io::ForEach(begin, end, [&](int64_t position, auto extent) L2NORM_INLINE_LAMBDA {
+        HWY_UNROLL(8)
+        for (int64_t row = 0; row < kWideLanes; ++row) {
+          accumulate(chains[row], std::min(row, rows - 1), position, extent);
+        }
+      });
+      return chains;
+    };
+    const int64_t middle = kIsDouble ? std::min(length, kRun / 2) : length;
+    const auto first = half_runs(0, middle);
+    const auto second = half_runs(middle, length);
+    Totals totals;
+    HWY_UNROLL(3)
+    for (int m = 0; m < kMoments; ++m) {
+      if constexpr (kIsDouble) {
+        Wide lanes[kWideLanes];
+        for (int64_t i = 0; i < kWideLanes; ++i) lanes[i] = first[i].of[m] + second[i].of[m];
+        totals.of[m] = SumLanes(lanes, hn::Zero(kWide));
+      } else {
+        totals.of[m] = SumEachChain([&](int64_t row) { return first[row].of[m]; });
+      }
     }
-    if constexpr (kTerms == 8) {
-      if (end <= 3 * Io::kCount) return InFours<3>(rows, end, sums, accumulate, after_run);
-      if (end <= 4 * Io::kCount) return InFours<4>(rows, end, sums, accumulate, after_run);
+    return totals;
+  }
+
+  // Short contiguous rows in float32, four at a time and in parts of four vectors. A part of more
+  // than two rounds three times. Here accumulate(chain, start, position, extent) is given the row's
+  // start in place of its number.
+  template <class Sums, class Accumulate>
+  static HWY_INLINE void InFours(int64_t rows, int64_t length, Sums& sums,
+                                 const Accumulate& accumulate) {
+    const int64_t last_part = (length - 1) & -(4 * Io::kCount);
+    const int64_t last_vector = (length - 1) & -Io::kCount;
+    const auto with_last_vectors = [&](const auto& visit) L2NORM_INLINE_LAMBDA {
+      const int64_t vectors = (last_vector - last_part) / Io::kCount + 1;
+      if (vectors == 1) return visit(std::integral_constant<int, 1>());
+      if (vectors == 2) return visit(std::integral_constant<int, 2>());
+      if (vectors == 3) return visit(std::integral_constant<int, 3>());
+      visit(std::integral_constant<int, 4>());
+    };
+    const auto measure = [&](const auto& with_vectors) L2NORM_INLINE_LAMBDA {
+      for (int64_t row = 0; row < rows;) {
+        // The last few rows go one by one, each as four of itself.
+        const bool is_four = row + 4 <= rows;
+        const int64_t start = row * length;
+        const int64_t pitch = is_four ? length : 0;
+        FourSums totals[kMoments];
+        const auto add = [&](int64_t begin, auto vectors, auto extent) L2NORM_INLINE_LAMBDA {
+          const auto part = [&](int64_t i) L2NORM_INLINE_LAMBDA {
+            return Part<decltype(vectors)::value>(start + i * pitch, begin, extent, accumulate);
+          };
+          const Chain parts[] = {part(0), part(1), part(2), part(3)};
+          constexpr int kRoundings = kTight && decltype(vectors)::value > 2 ? 1 : 2;
+          for (int m = 0; m < kMoments; ++m) {
+            totals[m].template Add<kRoundings>(parts[0].of[m], parts[1].of[m], parts[2].of[m],
+                                               parts[3].of[m]);
+          }
+        };
+        with_vectors([&](auto vectors)
+                         L2NORM_INLINE_LAMBDA { add(last_part, vectors, length - last_vector); });
+        for (int64_t begin = 0; begin < last_part; begin += 4 * Io::kCount) {
+          add(begin, std::integral_constant<int, 4>(), typename Io::Second{});
+        }
+        for (int m = 0; m < kMoments; ++m) totals[m].Store(sums.of[m].sum + row);
+        row += is_four ? 4 : 1;
+      }
+    };
+    // A loop for each count saves a tenth of the time, which is worth the code only here.
+    if constexpr (std::is_same_v<T, float> && Io::kCount >= 8 && kMoments == 1) {
+      with_last_vectors([&](auto vectors) L2NORM_INLINE_LAMBDA {
+        measure([&](const auto& visit) L2NORM_INLINE_LAMBDA { visit(vectors); });
+      });
+    } else {
+      measure(with_last_vectors);
     }
-    end <= kRun ? InTurn<true>(rows, begin, end, sums, accumulate, after_run)
-                : InTurn<false>(rows, begin, end, sums, accumulate, after_run);
+  }
+
+  // Positions [begin, end) of longer contiguous rows, one row after another.
+  template <class Accumulate>
+  static HWY_INLINE Totals InTurn(int64_t rows, int64_t begin, int64_t end,
+                                  const Accumulate& accumulate) {
+    Wide lanes[kMoments][kWideLanes];
+    Wide excesses[kMoments][kWideLanes];
+    HWY_UNROLL(1)
+    for (int64_t row = 0; row < kWideLanes; ++row) {
+      RunningSum<typename Io::Work> sums[kMoments];
+      const auto add_run = [&](int64_t first, int64_t count) L2NORM_INLINE_LAMBDA {
+        const Chain run = Run(row, first, count, accumulate);
+        for (int m = 0; m < kMoments; ++m) sums[m].Add(run.of[m]);
+      };
+      if (row < rows) {
+        int64_t first = begin;
+        for (; first + kRun <= end; first += kRun) add_run(first, kRun);
+        if (first < end) add_run(first, end - first);
+      }
+      for (int m = 0; m < kMoments; ++m) {
+        lanes[m][row] = sums[m].lanes();
+        excesses[m][row] = sums[m].excess();
+      }
+    }
+    Totals totals;
+    for (int m = 0; m < kMoments; ++m)
+      totals.of[m] = SumLanes(lanes[m], SumEachVector(excesses[m]));
+    return totals;
   }
 
   // Positions [begin, end) of rows that lie side by side, one in each lane. For each run,
   // start(first, terms) returns its accumulate, whose positions count from `first`. Before position
   // `padded_end`, a whole vector may be read at the last row. Its spare lanes' sums mean nothing.
-  // Calls after_run(elements) with the number that it has just read.
-  template <class Sums, class Start, class AfterRun = Nothing>
+  template <class Sums, class Start>
   static HWY_INLINE void Across(int64_t rows, int64_t begin, int64_t end, Sums& sums,
-                                const Start& start, int64_t padded_end = 0,
-                                const AfterRun& after_run = {}) {
-    for (int m = 0; m < kMoments; ++m) sums.of[m].template Clear<Work>(rows);
+                                const Start& start, int64_t padded_end = 0) {
+    for (int m = 0; m < kMoments; ++m) sums.of[m].template Clear<typename Io::Work>(rows);
     const auto add_run = [&](int64_t terms) L2NORM_INLINE_LAMBDA {
       const auto accumulate = start(begin, terms);
       const int64_t lanes = begin + terms <= padded_end ? hwy::RoundUpTo(rows, Io::kCount) : rows;
       Io::ForEach(0, lanes, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
-        // Without masks, the code that loads part of a vector is too long to unroll.
-        constexpr bool kUnrolls = kHasMasks || !std::is_integral_v<decltype(extent)>;
-        const Chain run = Run<kUnrolls>(
-            terms, 0, [&](Chain& chain, int64_t i, auto /*whole*/) L2NORM_INLINE_LAMBDA {
-              accumulate(chain, row, i, extent);
-            });
-        for (int m = 0; m < kMoments; ++m) {
-          AddLanewise(run.of[m], sums.of[m].sum + row, sums.of[m].excess + row);
+        std::array<Chain, kChains> chains;
+        for (Chain& chain : chains) chain = Empty();
+        if constexpr (std::is_integral_v<decltype(extent)> && !kHasMasks) {
+          // Not unrolled, because each load is long. Turning the chains leaves their total as it
+          // is.
+          HWY_UNROLL(1)
+          for (int64_t i = 0; i < terms; ++i) {
+            accumulate(chains[0], row, i, extent);
+            for (int turn = 1; turn < kChains; ++turn) std::swap(chains[turn - 1], chains[turn]);
+          }
+        } else {
+          HWY_UNROLL(8)
+          for (int64_t i = 0; i < kTerms; ++i) {
+            if (i >= terms) break;
+            accumulate(chains[i % kChains], row, i, extent);
+          }
         }
-        after_run(terms * std::min(Io::kCount, rows - row));
+        for (int m = 0; m < kMoments; ++m) {
+          for (int i = 2; i < kChains; ++i) chains[i - 2].of[m] += chains[i].of[m];
+          AddLanewise(chains[0].of[m] + chains[1].of[m], sums.of[m].sum + row,
+                      sums.of[m].excess + row);
+        }
       });
     };
     for (; begin + kTerms <= end; begin += kTerms) add_run(kTerms);
@@ -75,112 +229,56 @@ class Summation {
   static constexpr int64_t kRun = kTerms * Io::kCount;
   static constexpr int kChains = kTight && !kIsDouble ? 4 : 2;  // in a run
 
-  // One row after another. Their lanes are added up for a vector's worth of rows at once.
-  template <bool kOneRun, class Sums, class Accumulate, class AfterRun>
-  static HWY_INLINE void InTurn(int64_t rows, int64_t begin, int64_t end, Sums& sums,
-                                const Accumulate& accumulate, const AfterRun& after_run) {
-    const int64_t last = kOneRun ? begin : end - 1 - (end - 1 - begin) % kRun;
-    for (int64_t first = 0; first < rows; first += kWideLanes) {
-      Wide lanes[kMoments][kWideLanes];
-      Wide excesses[kMoments][kWideLanes];
-      HWY_UNROLL(1)
-      for (int64_t lane = 0; lane < kWideLanes; ++lane) {
-        const int64_t row = first + lane;
-        RunningSum<Work> totals[kMoments];
-        const auto add_run = [&](int64_t from, uint64_t count) L2NORM_INLINE_LAMBDA {
-          const Chain run = Run(count / Io::kCount, count % Io::kCount,
-                                [&](Chain& chain, int64_t i, auto extent) L2NORM_INLINE_LAMBDA {
-                                  accumulate(chain, row, from + i * Io::kCount, extent);
-                                });
-          for (int m = 0; m < kMoments; ++m) {
-            if constexpr (kOneRun) {
-              totals[m] = RunningSum<Work>(run.of[m]);
-            } else {
-              totals[m].Add(run.of[m]);
-            }
-          }
-          after_run(row, from, count);
-        };
-        if (row < rows) {
-          for (int64_t from = begin; from < last; from += kRun) add_run(from, kRun);
-          add_run(last, end - last);
-        }
-        for (int m = 0; m < kMoments; ++m) {
-          lanes[m][lane] = totals[m].lanes();
-          excesses[m][lane] = totals[m].excess();
-        }
-      }
-      for (int m = 0; m < kMoments; ++m) {
-        const Wide excess = kOneRun ? hn::Zero(kWide) : SumEachVector(excesses[m]);
-        const Wide sum =
-            kTight && kIsDouble ? SumEachVectorExactly(lanes[m], excess) : SumEachVector(lanes[m]);
-        hn::Store(sum, kWide, sums.of[m].sum + first);
-      }
-    }
+  static HWY_INLINE Wide SumLanes(const Wide* rows, Wide excess) {
+    return kTight && kIsDouble ? SumEachVectorExactly(rows, excess) : SumEachVector(rows);
   }
 
-  // Rows of kVectors vectors, the last of which may be partial. Adding up the lanes is most of
-  // their cost, so four rows share it.
-  template <int kVectors, class Sums, class Accumulate, class AfterRun>
-  static HWY_INLINE void InFours(int64_t rows, int64_t length, Sums& sums,
-                                 const Accumulate& accumulate, const AfterRun& after_run) {
-    // A term meets four roundings in all if kTight, five in other runs of 8, and three in runs
-    // of 4.
-    constexpr int kRoundings = (kTight ? kVectors > 2 : kTerms == 4 && kVectors > 1) ? 1 : 2;
-    const int64_t rest = ((length - 1) & (Io::kCount - 1)) + 1;
-    for (int64_t row = 0; row < rows;) {
-      // The last few rows go one by one, each as four of itself.
-      const int64_t step = row + 4 <= rows ? 1 : 0;
-      const auto run = [&](int64_t which) L2NORM_INLINE_LAMBDA {
-        return Run(kVectors - 1, rest,
-                   [&](Chain& chain, int64_t i, auto extent) L2NORM_INLINE_LAMBDA {
-                     accumulate(chain, row + which * step, i * Io::kCount, extent);
-                   });
-      };
-      const Chain a = run(0), b = run(1), c = run(2), d = run(3);
-      for (int m = 0; m < kMoments; ++m) {
-        StoreFourSums<kRoundings>(a.of[m], b.of[m], c.of[m], d.of[m], sums.of[m].sum + row);
-      }
-      HWY_UNROLL(1)
-      for (const int64_t last = row + 3 * step; row <= last; ++row) {
-        after_run(row, 0, (kVectors - 1) * Io::kCount + rest);
-      }
-    }
+  static HWY_INLINE Chain Empty() {
+    Chain chain;
+    for (auto& sum : chain.of) sum = hn::Zero(Io::kTag);
+    return chain;
   }
 
-  // One run: `terms` whole vectors, and then `rest` lanes of another. add(chain, i, extent) adds
-  // the i-th. The chains take turns, and their total is the same however far they have turned.
-  template <bool kUnrolls = true, class Add>
-  static HWY_INLINE Chain Run(int64_t terms, int64_t rest, const Add& add) {
-    Chain chains[kChains];
-    // Adding minus zero changes nothing, so the compiler leaves out a chain that stays empty.
-    HWY_UNROLL(4)
-    for (int i = 0; i < kChains; ++i) {
-      for (auto& sum : chains[i].of) sum = hn::Set(Io::kTag, -0.0F);
+  template <int kVectors, class Extent, class Accumulate>
+  static HWY_INLINE Chain Part(int64_t start, int64_t begin, Extent last,
+                               const Accumulate& accumulate) {
+    Chain first = Empty();
+    Chain second = first;
+    if constexpr (kVectors > 1) accumulate(first, start, begin, Whole{});
+    if constexpr (kVectors > 2) accumulate(first, start, begin + Io::kCount, typename Io::Second{});
+    if constexpr (kVectors > 3) accumulate(second, start, begin + 2 * Io::kCount, Whole{});
+    accumulate(kVectors > 3 ? second : first, start, begin + (kVectors - 1) * Io::kCount, last);
+    for (int m = 0; kVectors > 3 && m < kMoments; ++m) first.of[m] += second.of[m];
+    return first;
+  }
+
+  template <class Accumulate>
+  static HWY_INLINE Chain Run(int64_t row, int64_t begin, int64_t count,
+                              const Accumulate& accumulate) {
+    if (kChains == 2 || count <= kRun / 2) return TwoChains(row, begin, count, accumulate);
+    Chain run = TwoChains(row, begin, kRun / 2, accumulate);
+    const Chain rest = TwoChains(row, begin + kRun / 2, count - kRun / 2, accumulate);
+    for (int m = 0; m < kMoments; ++m) run.of[m] += rest.of[m];
+    return run;
+  }
+
+  template <class Accumulate>
+  static HWY_INLINE Chain TwoChains(int64_t row, int64_t begin, int64_t count,
+                                    const Accumulate& accumulate) {
+    Chain even = Empty();
+    Chain odd = even;
+    int64_t i = 0;
+    for (; i + 2 * Io::kCount <= count; i += 2 * Io::kCount) {
+      accumulate(even, row, begin + i, Whole{});
+      accumulate(odd, row, begin + i + Io::kCount, typename Io::Second{});
     }
-    if constexpr (kUnrolls) {
-      HWY_UNROLL(8)
-      for (int64_t i = 0; i < kTerms; ++i) {
-        if (i >= terms) break;
-        add(chains[i % kChains], i, Whole{});
-      }
-    } else {
-      HWY_UNROLL(1)
-      for (int64_t i = 0; i < terms; ++i) {
-        add(chains[0], i, Whole{});
-        for (int turn = 1; turn < kChains; ++turn) std::swap(chains[turn - 1], chains[turn]);
-      }
+    if (i + Io::kCount <= count) {
+      accumulate(even, row, begin + i, Whole{});
+      i += Io::kCount;
     }
-    if (rest != 0) add(chains[kChains - 1], terms, rest);
-    HWY_UNROLL(3)
-    for (int m = 0; m < kMoments; ++m) {
-      if constexpr (kChains == 4) {
-        chains[0].of[m] += chains[2].of[m];
-        chains[1].of[m] += chains[3].of[m];
-      }
-      chains[0].of[m] += chains[1].of[m];
-    }
-    return chains[0];
+    if (i < count) accumulate(odd, row, begin + i, count - i);
+    for (int m = 0; m < kMoments; ++m) even.of[m] += odd.of[m];
+    return even;
   }
 };
 

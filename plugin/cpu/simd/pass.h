@@ -6,16 +6,13 @@
 #include <algorithm>
 
 #include "cpu/call.h"
-#include "cpu/processor.h"
 #include "cpu/simd/levels.h"
 #include "cpu/simd/widened.h"
 
 namespace l2norm::cpu::L2NORM_ISA {
 
-// How a tensor is cut up changes no bit of y or dx, but it does change dS.
-inline Caches CachesFor(const Call& call) {
-  return call.dscale == nullptr ? CacheSizes() : Caches();
-}
+// Short spans stream only if they are whole cache lines: partial lines cost more than is saved.
+inline constexpr int64_t kRaggedStreamBytes = 1024;
 
 // The rows that are worked on together: `count` of them, the first at element `offset`.
 struct Block {
@@ -23,11 +20,8 @@ struct Block {
   int64_t count;
 };
 
-// How a block is stored. One with careful rows (widened.h, levels.h) goes to the cache.
+// How a span is stored. Careful rows (widened.h, levels.h) go to the cache.
 enum Writing : uint8_t { kCached, kStreamed, kCareful };
-inline constexpr Writing kStreamedIfAble = HWY_ARCH_X86 ? kStreamed : kCached;
-template <Writing kWriting>
-using StoreOf = std::conditional_t<kWriting == kStreamed, Streamed, Whole>;
 
 // What a careful row has in place of the two plain factors. Only float64 has levels.
 enum CarefulFactor : uint8_t { kInverse, kProjection, kXLevel, kDyLevel, kUndoingRoot };
@@ -55,35 +49,32 @@ struct Pass {
   using OfWork = Pass<Work, kIsBackward, kIsScaled>;
   static constexpr bool kBackward = kIsBackward;
   static constexpr bool kScaled = kIsScaled;
-  static constexpr bool kHasScaleGradient = kBackward && kScaled;
   static constexpr bool kWidens = sizeof(Work) == 4;
   static constexpr bool kTight = !kBackward && sizeof(T) > 2;  // see Summation
   static constexpr int kMoments = kBackward ? 2 : 1;
   static constexpr int kCarefulFactors =
       kWidens ? kMoments : 1 + (kBackward ? kUndoingRoot : kXLevel);
   static constexpr int64_t kLine = kCacheLine / sizeof(T);
-  // The hardware stops prefetching at the end of a page, so the loops ask for the next one.
-  static constexpr int64_t kPage = 4096 / sizeof(T);
   static constexpr int64_t kInputBytes = sizeof(T) * (kBackward ? 2 : 1);
-  static constexpr int64_t kBytes = kInputBytes + sizeof(T);
 
   const Element* dy;
   const Element* x;
   const Element* scale;
   Element* out;
   int64_t scale_stride;
-  bool is_large;  // the tensors do not stay in the cache
+  bool is_large;
   bool may_stream;
 
-  HWY_NOINLINE explicit Pass(const Call& call)
+  // An output of `streamed_bytes` or more is stored past the cache, which saves reading it first.
+  HWY_NOINLINE Pass(const Call& call, int64_t streamed_bytes)
       : dy(static_cast<const Element*>(call.dy)),
         x(static_cast<const Element*>(call.x)),
         scale(static_cast<const Element*>(call.scale)),
         out(static_cast<Element*>(call.out)),
         scale_stride(call.problem.scale_count > 1 ? 1 : 0),
-        is_large(ElementCount(call.problem) > CacheSizes().last / 2 / kBytes),
-        // An output that would leave the cache before it is read is stored past it, which saves
-        // fetching it first. That needs aligned elements, and saves nothing in place.
+        is_large(ElementCount(call.problem) >= streamed_bytes / int64_t{sizeof(T)}),
+        // Streaming regroups lanes by address, which would change how dS is summed. It needs
+        // aligned elements, and saves nothing on an output that was just read as an input.
         may_stream(HWY_ARCH_X86 && is_large && call.dscale == nullptr && out != x && out != dy &&
                    reinterpret_cast<uintptr_t>(out) % sizeof(T) == 0) {}
 
@@ -180,14 +171,39 @@ struct Pass {
     }
   }
 
-  HWY_INLINE void PrefetchInputs(int64_t at) const {
-    Prefetch<kL1>(x, at);
-    if constexpr (kBackward) Prefetch<kL1>(dy, at);
+  // Calls write(index, extent) for each vector of the `count` elements at `offset`.
+  template <bool kStreams, class WriteVector>
+  HWY_INLINE void WriteSpan(int64_t offset, int64_t count, const WriteVector& write) const {
+    if constexpr (kStreams) {
+      const int64_t head = -(reinterpret_cast<uintptr_t>(out + offset) / sizeof(T)) % kLine;
+      // Two turns, so that the ragged start and end share their code.
+      HWY_UNROLL(1)
+      for (int64_t at = 0, ragged_end = std::min(head, count); at < count; ragged_end = count) {
+        Io::ForEach(at, ragged_end, write);
+        for (at = ragged_end; at + kLine <= count; at += kLine) {
+          write(at, Streamed{});
+          for (int64_t i = Io::kCount; i < kLine; i += Io::kCount)
+            write(at + i, StreamedFollowing{});
+        }
+      }
+    } else {
+      Io::ByLines(0, count, write);
+    }
   }
 
-  // How many elements lie between this one of the output and the start of a cache line.
-  HWY_INLINE int64_t ToLine(int64_t at) const {
-    return -(reinterpret_cast<uintptr_t>(out) / sizeof(T) + at) % kLine;
+  // Whether output spans that start at multiples of `pitch` start on cache lines.
+  bool HasWholeLines(int64_t pitch) const {
+    return (reinterpret_cast<uintptr_t>(out) | pitch * sizeof(T)) % kCacheLine == 0;
+  }
+
+  bool StreamsSpans(int64_t count, int64_t pitch) const {
+    return may_stream && (HasWholeLines(pitch) || count >= kRaggedStreamBytes / int64_t{sizeof(T)});
+  }
+
+  template <Cache kCache>
+  HWY_INLINE void PrefetchInputs(int64_t at) const {
+    Prefetch<kCache>(x, at);
+    if constexpr (kBackward) Prefetch<kCache>(dy, at);
   }
 
  private:

@@ -1,7 +1,10 @@
-// The layout for the last axis: a row is contiguous, and a block is a few rows that stay in L1
-// between their sum and their write.
+// The layout for the last axis: a row is contiguous, and a block is a few rows that fit in L1.
+// Summing a block prefetches its output, and writing it prefetches the next block's input, so
+// memory stays as busy as in a copy.
 #ifndef L2NORM_CPU_SIMD_ROWS_H_
 #define L2NORM_CPU_SIMD_ROWS_H_
+
+#include <utility>
 
 #include "cpu/scale_gradient.h"
 #include "cpu/simd/factors.h"
@@ -13,42 +16,33 @@ class Rows {
  public:
   using Pass = PassType;
   using Element = typename Pass::Element;
-  using Io = typename Pass::Io;
-  using Work = typename Pass::Work;
-  using Vector = typename Pass::Vector;
+  static constexpr bool kSharesVectors = false;
   static constexpr int64_t kMaxRows = 128;
   static constexpr int64_t kSegmentLength = int64_t{1} << 15;
   using Sums = BlockSums<kMaxRows, Pass::kMoments>;
-  using View = FactorsView<Work, kMaxRows>;
-
-  // The output is written in aligned vectors, wherever its rows begin. A vector that lies across
-  // the end of a row waits here for the next row's factors.
-  struct Seam {
-    int64_t end = 0;       // of the elements whose factors have been seen
-    int64_t waiting = 0;   // how many of them are not written
-    bool is_head = false;  // the vector began before this thread's output, and Open has written it
-    Vector inverse = Pass::Zero();
-    Vector projection = Pass::Zero();
-  };
+  using View = FactorsView<typename Pass::Work, kMaxRows>;
 
   explicit Rows(const Call& call)
-      : pass_(call),
+      : pass_(call, kStreamedBytes),
         rows_(call.problem.outer),
         length_(call.problem.length),
-        block_rows_(BlockRows(CachesFor(call).first)) {
-    if constexpr (Pass::kScaled) {
-      for (int64_t i = 0; i < 2 * Io::kCount; ++i) {
-        wrapped_[i] = pass_.scale[(i + (length_ - 1) * Io::kCount) % length_ * pass_.scale_stride];
-      }
-      std::fill_n(copies_, kRun, *pass_.scale);
-      if (pass_.scale_stride == 0) pass_.scale = copies_;
+        block_rows_(BlockRows(length_)),
+        // Where fetching the output would not help, x is fetched instead, which saves a branch.
+        prefetched_(streams() || length_ > kBlockElements ? pass_.x : pass_.out),
+        next_block_(length_ <= kCachedLength ? block_rows_ * length_ : 0) {
+    if (Pass::kScaled && pass_.scale_stride == 0) {
+      std::fill_n(copies_, Io::kCount, *pass_.scale);
+      scales_ = copies_;
     }
   }
 
   const Pass& pass() const { return pass_; }
-  bool streams() const { return pass_.may_stream; }
-  bool overlaps() const { return true; }
+  bool streams() const {
+    const int64_t span = length_ * (kCanJoin && length_ <= kJoinedLength ? Io::kCount : 1);
+    return pass_.StreamsSpans(span, span);
+  }
   int64_t block_count() const { return hwy::DivCeil(rows_, block_rows_); }
+  int64_t RowOffset(const Block& block, int64_t row) const { return block.offset + row * length_; }
 
   Block BlockAt(int64_t index) const {
     const int64_t first = index * block_rows_;
@@ -56,50 +50,51 @@ class Rows {
   }
 
   // Sums positions [begin, end) of each row.
-  HWY_NOINLINE void Measure(const Block block, int64_t begin, int64_t end, Sums& sums) const {
-    Loops::Along(block.count, begin, end, sums, Reading(pass_, block, kAccumulate));
-  }
-
-  // Writes positions [begin, end) of `block` while it sums those of `next`, which has no more rows.
-  HWY_INLINE void WriteAndMeasure(Writing writing, const Block block, const View& factors,
-                                  const Block next, int64_t begin, int64_t end, Sums& sums,
-                                  Seam& seam, ScaleTotals totals) const {
-    if (writing == kCareful || totals.sum != nullptr) {
-      Close(seam);
-      WriteAnyRows(block, factors, begin, end, totals);
-      return Measure(next, begin, end, sums);
+  HWY_INLINE void Measure(const Block block, int64_t begin, int64_t end, Sums& sums) const {
+    const Rows self = *this;  // stores cannot alias a local copy, so it stays in registers
+    const auto accumulate = [&](auto& chain, int64_t start, int64_t position,
+                                auto extent) L2NORM_INLINE_LAMBDA {
+      Io::ReadBackwards(position, extent, [&](int64_t i, auto part) L2NORM_INLINE_LAMBDA {
+        const int64_t at = block.offset + start + i;
+        if constexpr (kPrefetches<decltype(part)>) Prefetch<kL1>(self.prefetched_, at);
+        self.pass_.Accumulate(chain, at, part, self.Scales(i, part));
+      });
+    };
+    const auto from = [&](int64_t first) L2NORM_INLINE_LAMBDA {
+      return [&, first](auto& chain, int64_t row, int64_t position, auto extent)
+                 L2NORM_INLINE_LAMBDA {
+                   accumulate(chain, (first + row) * self.length_, position, extent);
+                 };
+    };
+    if (length_ > kShortLength) {
+      for (int64_t first = 0; first < block.count; first += kWideLanes) {
+        Loops::Store(Loops::InTurn(block.count - first, begin, end, from(first)), sums, first);
+      }
+    } else if constexpr (Pass::kWidens) {
+      Loops::InFours(block.count, length_, sums, accumulate);
+    } else {
+      Loops::InBatches(block.count, sums, [&](int64_t first, int64_t rows) L2NORM_INLINE_LAMBDA {
+        return Loops::Abreast(rows, self.length_, from(first));
+      });
     }
-    if (seam.end == 0 || seam.is_head) Open(block, factors, begin, end, seam);
-    writing == kStreamed ? Overlap<kStreamedIfAble>(block, factors, next, begin, end, sums, seam)
-                         : Overlap<kCached>(block, factors, next, begin, end, sums, seam);
-    seam.end = block.offset + (block.count - 1) * length_ + end;
   }
-
-  // Writes the elements that still wait.
-  HWY_NOINLINE void Close(Seam& seam) const {
-    if (const int64_t count = seam.waiting; count > 0 && !seam.is_head) {
-      const Vector scales = SeamScales(pass_, (seam.end - 1) % length_ + 1 - count, count);
-      const auto result =
-          pass_.Apply(seam.end - count, count, seam.inverse, seam.projection, scales);
-      Io::Store(result.out, pass_.out + seam.end - count, count);
-    }
-    seam = {};
-  }
-
-  void Repeat(Work* /*factors*/) const {}
 
   HWY_INLINE void MeasureCarefully(const Block block, const View factors, Sums& sums) const {
-    const auto accumulate = Reading(
-        pass_, block, [](const Pass& pass, int64_t /*row*/, auto&&... terms) L2NORM_INLINE_LAMBDA {
-          pass.AccumulateCarefully(terms...);
-        });
+    const Rows self = *this;
+    const auto accumulate = [&](auto& chain, int64_t row, int64_t position, auto extent,
+                                auto widen) L2NORM_INLINE_LAMBDA {
+      Io::ReadBackwards(position, extent, [&](int64_t i, auto part) L2NORM_INLINE_LAMBDA {
+        self.pass_.AccumulateCarefully(chain, self.RowOffset(block, row) + i, part,
+                                       self.Scales(i, part), widen);
+      });
+    };
     for (int64_t first = 0; first < block.count; first += kWideLanes) {
       Wide lanes[Pass::kMoments][kWideLanes];
       HWY_UNROLL(1)
       for (int64_t i = 0; i < kWideLanes; ++i) {
         const bool is_careful = first + i < block.count && factors.inverse[first + i] < 0;
         const auto row = WideSummation<Pass::kMoments, Work>::Along(
-            first + i, is_careful ? length_ : 0, accumulate);
+            first + i, is_careful ? self.length_ : 0, accumulate);
         for (int m = 0; m < Pass::kMoments; ++m) lanes[m][i] = row.of[m];
       }
       for (int m = 0; m < Pass::kMoments; ++m) {
@@ -109,11 +104,67 @@ class Rows {
   }
 
   HWY_INLINE void MeasureLevelled(const Block block, const View factors, Sums& sums) const {
-    Loops::Along(block.count, 0, length_, sums,
-                 Reading(pass_, block,
-                         [&](const Pass& pass, int64_t row, auto&&... terms) L2NORM_INLINE_LAMBDA {
-                           pass.AccumulateLevelled(terms..., CarefulFactorsOf(factors, row));
-                         }));
+    const Rows self = *this;
+    for (int64_t first = 0; first < block.count; first += kWideLanes) {
+      const auto totals = Loops::InTurn(
+          block.count - first, 0, self.length_,
+          [&](auto& chain, int64_t row, int64_t position, auto extent) L2NORM_INLINE_LAMBDA {
+            const auto factor = [&](CarefulFactor which, int64_t /*lane*/) L2NORM_INLINE_LAMBDA {
+              return hn::Set(kWide, *factors.Careful(which, first + row));
+            };
+            Io::ReadBackwards(position, extent, [&](int64_t i, auto part) L2NORM_INLINE_LAMBDA {
+              self.pass_.AccumulateLevelled(chain, self.RowOffset(block, first + row) + i, part,
+                                            self.Scales(i, part), factor);
+            });
+          });
+      Loops::Store(totals, sums, first);
+    }
+  }
+
+  template <Writing kWriting>
+  HWY_INLINE void Write(const Block& block, int64_t begin, int64_t end, const View factors,
+                        ScaleTotals totals) const {
+    if constexpr (kCanJoin && kWriting != kCareful) {
+      if (length_ <= kJoinedLength) return WriteJoined<kWriting == kStreamed>(block, factors);
+    }
+    const Rows self = *this;
+    const Pass& pass = self.pass_;
+    const bool sums_dscale = Pass::kBackward && Pass::kScaled && totals.sum != nullptr;
+    RunningSum<Work> dscale;
+    const int64_t count = end - begin;
+    for (int64_t row = 0; row < block.count; ++row) {
+      const int64_t offset = self.RowOffset(block, row) + begin;
+      const Vector inverse = hn::Set(Io::kTag, factors.inverse[row]);
+      const Vector projection = hn::Set(Io::kTag, Pass::kBackward ? factors.projection[row] : 0);
+      constexpr bool kIsCareful = kWriting == kCareful;
+      Wide careful[Pass::kCarefulFactors];
+      for (int which = 0; kIsCareful && which < Pass::kCarefulFactors; ++which) {
+        careful[which] = hn::Set(kWide, *factors.Careful(static_cast<CarefulFactor>(which), row));
+      }
+      const auto write = [&](int64_t i, auto extent) L2NORM_INLINE_LAMBDA {
+        if constexpr (kPrefetches<decltype(extent)>) {
+          const int64_t next = offset + i + self.next_block_;
+          count > kBlockElements ? pass.template PrefetchInputs<kL2>(next)
+                                 : pass.template PrefetchInputs<kL1>(next);
+        }
+        const int64_t position = begin + i;
+        const Vector scales = self.Scales(position, extent);
+        typename Pass::template Result<Vector> result;
+        if constexpr (kIsCareful) {
+          result = pass.ApplyCarefully(offset + i, extent, scales,
+                                       [&](CarefulFactor which, int64_t /*lane*/)
+                                           L2NORM_INLINE_LAMBDA { return careful[which]; });
+        } else {
+          result = pass.Apply(offset + i, extent, inverse, projection, scales);
+        }
+        Io::Store(result.out, pass.out + offset + i, extent);
+        if (!sums_dscale) return;
+        if (pass.scale_stride == 0) return dscale.Add(result.terms);
+        AddLanewise(result.terms, totals.sum + position, totals.excess + position);
+      };
+      pass.template WriteSpan<kWriting == kStreamed>(offset, count, write);
+    }
+    if (sums_dscale && pass.scale_stride == 0) totals.Add(0, hn::ReduceSum(kWide, dscale.lanes()));
   }
 
   template <class Test>
@@ -122,188 +173,93 @@ class Rows {
     uint8_t bits[8] = {};
     for (uint64_t left = hn::BitsFromMask(kWide, asked); left != 0; left &= left - 1) {
       const auto lane = static_cast<int64_t>(hwy::Num0BitsBelowLS1Bit_Nonzero64(left));
-      const bool found = HasAny(tensor + block.offset + (first + lane) * length_, length_, 1, test);
+      const bool found = HasAny(tensor + RowOffset(block, first + lane), length_, 1, test);
       bits[0] |= static_cast<int>(found) << lane;
     }
     return hn::LoadMaskBits(kWide, bits);
   }
 
  private:
-  using Loops = Summation<typename Pass::Type, Pass::kMoments, kRunTerms<Work>, Pass::kTight>;
-  static constexpr int64_t kRun = kRunTerms<Work> * Io::kCount;
-  static constexpr hn::RebindToSigned<hn::DFromV<Vector>> kIndexTag{};
+  using Io = typename Pass::Io;
+  using Work = typename Pass::Work;
+  using Vector = typename Pass::Vector;
+  using Loops =
+      Summation<typename Pass::Type, Pass::kMoments,
+                sizeof(Element) == 2 && !Pass::kBackward ? kCoarseRunTerms : kRunTerms<Work>,
+                Pass::kTight>;
+  static constexpr bool kCanJoin = Io::kCount >= 8 && !Pass::kScaled;
+  static constexpr int64_t kJoinedLength = Pass::kBackward ? 128 : 256;
+  // An output this large would leave the cache before it is read.
+  static constexpr int64_t kStreamedBytes = int64_t{20} << 20;
+  static constexpr int64_t kShortLength = Pass::kWidens ? 256 : kRunTerms<Work> * Io::kCount;
+  static constexpr int64_t kBlockElements = (Pass::kBackward ? 8192 : 12288) / sizeof(Element);
+  // A streamed output takes no room in L1, and its input comes from further away.
+  static constexpr int64_t kStreamedBlockElements = 32768 / Pass::kInputBytes;
+  // Fetching the next row early pays only while both stay in L2.
+  static constexpr int64_t kCachedLength = (int64_t{256} << 10) / Pass::kInputBytes;
 
-  // Between a row's sum and its write, two blocks are read and one is written.
-  int64_t BlockRows(int64_t cache_bytes) const {
-    const int64_t fitting = cache_bytes * 3 / 4 / (Pass::kInputBytes + Pass::kBytes);
-    const int64_t elements = std::min(fitting, kSegmentLength);  // a row in segments is alone
-    const int64_t rows = std::clamp<int64_t>(elements / length_, 1, kMaxRows);
+  int64_t BlockRows(int64_t length) const {
+    const int64_t elements = pass_.is_large ? kStreamedBlockElements : kBlockElements;
+    const int64_t rows = std::clamp<int64_t>(elements / length, 1, kMaxRows);
+    if (kCanJoin && length <= kJoinedLength) return std::max(Io::kCount, rows - rows % Io::kCount);
     return rows < kWideLanes ? rows : rows - rows % kWideLanes;
   }
 
-  // A summing loop's accumulate, which calls add(pass, row, chain, at, extent, scales, ...).
-  template <class Add>
-  HWY_INLINE auto Reading(const Pass& pass, const Block block, const Add add) const {
-    return [=, length = length_](auto& chain, int64_t row, int64_t position, auto extent,
-                                 auto... more) L2NORM_INLINE_LAMBDA {
-      const int64_t offset = block.offset + row * length;
-      Io::ReadBackwards(position, extent, [&](int64_t i, auto part) L2NORM_INLINE_LAMBDA {
-        add(pass, row, chain, offset + i, part, Scales(pass, i, part), more...);
-      });
-    };
-  }
-
-  static constexpr auto kAccumulate = [](const Pass& pass, int64_t /*row*/, auto&&... terms)
-                                          L2NORM_INLINE_LAMBDA { pass.Accumulate(terms...); };
-
-  // After each run that it sums in `next`, writes the same run of `block`.
-  template <Writing kWriting>
-  HWY_NOINLINE void Overlap(const Block block, const View& view, const Block next, int64_t begin,
-                            int64_t end, Sums& sums, Seam& carried) const {
-    const Pass pass = pass_;  // stores cannot alias local copies, so they stay in registers
-    const View factors = view;
-    const int64_t length = length_;
-    Seam seam{0, carried.waiting & (Io::kCount - 1), carried.is_head, carried.inverse,
-              carried.projection};
-    const auto write = [&](int64_t row, int64_t from, int64_t count) L2NORM_INLINE_LAMBDA {
-      WriteRun<kWriting>(pass, block.offset + row * length, from, count, factors, row, seam);
-    };
-    Loops::Along(next.count, begin, end, sums, Reading(pass, next, kAccumulate),
-                 [&](int64_t row, int64_t from, int64_t count) L2NORM_INLINE_LAMBDA {
-                   HWY_UNROLL(8)
-                   for (int64_t i = 0; i < kRun; i += Pass::kLine) {
-                     if (i >= count) break;
-                     pass.PrefetchInputs(next.offset + row * length + from + i + Pass::kPage);
-                   }
-                   write(row, from, count);
-                 });
-    for (int64_t row = next.count; row < block.count; ++row) {
-      for (int64_t from = begin; from < end; from += kRun)
-        write(row, from, std::min(kRun, end - from));
+  // As many short rows as a vector has lanes are written as one span, which has no ragged end.
+  // Each lane looks up the factors of the row that it is in.
+  template <bool kStreams>
+  HWY_INLINE void WriteJoined(const Block block, const View factors) const {
+    constexpr int kFraction = 24;
+    const Rows self = *this;
+    const Pass& pass = self.pass_;
+    const hn::RebindToUnsigned<hn::DFromV<Vector>> whole_numbers;
+    // 1 / length in fixed point. Its rounding adds up to less than one element over the span.
+    const uint32_t step = ((1 << kFraction) - 1) / static_cast<uint32_t>(self.length_) + 1;
+    const auto start = hn::Iota(whole_numbers, 0) * hn::Set(whole_numbers, step);
+    for (int64_t row = 0; row < block.count; row += Io::kCount) {
+      const int64_t offset = self.RowOffset(block, row);
+      const Vector inverses = hn::LoadU(Io::kTag, factors.inverse + row);
+      const Vector projections =
+          Pass::kBackward ? hn::LoadU(Io::kTag, factors.projection + row) : inverses;
+      // Two in turn, so that each addition has two vectors' time to finish.
+      auto rows = start;
+      auto next_rows = start + hn::Set(whole_numbers, step * Io::kCount);
+      pass.template WriteSpan<kStreams>(
+          offset, std::min(Io::kCount, block.count - row) * self.length_,
+          [&](int64_t i, auto extent) L2NORM_INLINE_LAMBDA {
+            if constexpr (kPrefetches<decltype(extent)>) {
+              pass.template PrefetchInputs<kL1>(offset + i + self.next_block_);
+            }
+            const auto lanes = hn::IndicesFromVec(Io::kTag, hn::ShiftRight<kFraction>(rows));
+            if constexpr (std::is_integral_v<decltype(extent)>) {
+              rows += hn::Set(whole_numbers, step * extent);
+              next_rows += hn::Set(whole_numbers, step * extent);
+            } else {
+              rows = std::exchange(next_rows, rows + hn::Set(whole_numbers, 2 * step * Io::kCount));
+            }
+            const auto result =
+                pass.Apply(offset + i, extent, hn::TableLookupLanes(inverses, lanes),
+                           hn::TableLookupLanes(projections, lanes), Pass::Zero());
+            Io::Store(result.out, pass.out + offset + i, extent);
+          });
     }
-    carried.waiting = seam.waiting;
-    carried.is_head = seam.is_head;
-    carried.inverse = seam.inverse;
-    carried.projection = seam.projection;
-  }
-
-  // Writes what lies before the block's first aligned vector.
-  HWY_NOINLINE void Open(const Block block, const View& factors, int64_t begin, int64_t end,
-                         Seam& seam) const {
-    const int64_t start = block.offset + begin;
-    const int64_t head = pass_.ToLine(start) % Io::kCount;
-    for (int64_t row = 0; row < block.count && row * length_ < head; ++row) {
-      const int64_t count = std::min(head - row * length_, end - begin);
-      seam = {start + row * length_ + count, count, false, hn::Set(Io::kTag, factors.inverse[row]),
-              hn::Set(Io::kTag, Pass::kBackward ? factors.projection[row] : 0)};
-      Close(seam);
-    }
-    seam.waiting = -head & (Io::kCount - 1);
-    seam.is_head = head != 0;
-  }
-
-  // Takes a run of positions of the row at `offset`, and writes the vectors that they complete.
-  template <Writing kWriting>
-  HWY_INLINE void WriteRun(const Pass& pass, int64_t offset, int64_t from, int64_t count,
-                           const View& factors, int64_t row, Seam& seam) const {
-    const Vector inverse = hn::Set(Io::kTag, factors.inverse[row]);
-    const Vector projection = hn::Set(Io::kTag, Pass::kBackward ? factors.projection[row] : 0);
-    const int64_t start = from - seam.waiting;
-    const auto write = [&](int64_t i, Vector inverses, Vector projections) L2NORM_INLINE_LAMBDA {
-      const int64_t at = offset + start + i;
-      const Vector scales =
-          i == 0 ? SeamScales(pass, start, Whole{}) : Scales(pass, start, Whole{}, i);
-      Io::Store(pass.Apply(at, Whole{}, inverses, projections, scales).out, pass.out + at,
-                StoreOf<kWriting>{});
-    };
-    const auto earlier =
-        hn::RebindMask(Io::kTag, hn::Iota(kIndexTag, 0) < hn::Set(kIndexTag, seam.waiting));
-    seam.inverse = hn::IfThenElse(earlier, seam.inverse, inverse);
-    if constexpr (Pass::kBackward)
-      seam.projection = hn::IfThenElse(earlier, seam.projection, projection);
-    seam.waiting += count;
-    if (HWY_UNLIKELY(count < Io::kCount && seam.waiting < Io::kCount)) return;
-    if (HWY_LIKELY(!seam.is_head)) write(0, seam.inverse, seam.projection);
-    seam.is_head = false;
-    HWY_UNROLL(8)
-    for (int64_t i = Io::kCount; i < kRun; i += Io::kCount) {
-      // Only the ragged end of a run may or may not complete a vector.
-      if (i + Io::kCount > count && (i >= count || i + Io::kCount > seam.waiting)) break;
-      write(i, inverse, projection);
-    }
-    seam.waiting &= Io::kCount - 1;
-    seam.inverse = inverse;
-    if constexpr (Pass::kBackward) seam.projection = projection;
-  }
-
-  // The vectors start where each row does, so that the output's address cannot change dS.
-  HWY_NOINLINE void WriteAnyRows(const Block block, const View& view, int64_t begin, int64_t end,
-                                 ScaleTotals totals) const {
-    const Pass pass = pass_;
-    const View factors = view;
-    const int64_t length = length_;
-    const bool sums_dscale = Pass::kHasScaleGradient && totals.sum != nullptr;
-    const int64_t next_block = block.count * std::min(length, 4 * Pass::kPage);
-    RunningSum<Work> dscale;
-    for (int64_t row = 0; row < block.count; ++row) {
-      const int64_t offset = block.offset + row * length;
-      const auto write = [&](const auto& apply) L2NORM_INLINE_LAMBDA {
-        Io::ForEach(begin, end, [&](int64_t i, auto extent) L2NORM_INLINE_LAMBDA {
-          pass.PrefetchInputs(offset + i + next_block);
-          Prefetch<kL1, true>(pass.out, offset + i + Pass::kPage);
-          const auto result = apply(offset + i, extent, Scales(pass, i, extent));
-          Io::Store(result.out, pass.out + offset + i, extent);
-          if (!sums_dscale) return;
-          if (pass.scale_stride == 0) return dscale.Add(result.terms);
-          AddLanewise(result.terms, totals.sum + i, totals.excess + i);
-        });
-      };
-      if (factors.inverse[row] < 0) {
-        write(
-            [&, careful = CarefulFactorsOf(factors, row)](int64_t at, auto extent, Vector scales)
-                L2NORM_INLINE_LAMBDA { return pass.ApplyCarefully(at, extent, scales, careful); });
-      } else {
-        const Vector inverse = hn::Set(Io::kTag, factors.inverse[row]);
-        const Vector projection = hn::Set(Io::kTag, Pass::kBackward ? factors.projection[row] : 0);
-        write([&](int64_t at, auto extent, Vector scales) L2NORM_INLINE_LAMBDA {
-          return pass.Apply(at, extent, inverse, projection, scales);
-        });
-      }
-    }
-    if (sums_dscale && pass.scale_stride == 0) totals.Add(0, hn::ReduceSum(kWide, dscale.lanes()));
-  }
-
-  static HWY_INLINE auto CarefulFactorsOf(const View& factors, int64_t row) {
-    std::array<Wide, Pass::kCarefulFactors> values;
-    for (int which = 0; which < Pass::kCarefulFactors; ++which) {
-      values[which] = hn::Set(kWide, *factors.Careful(static_cast<CarefulFactor>(which), row));
-    }
-    return [values](CarefulFactor which, int64_t /*lane*/)
-               L2NORM_INLINE_LAMBDA { return values[which]; };
   }
 
   template <class Extent>
-  static HWY_INLINE Vector Scales(const Pass& pass, int64_t position, Extent extent,
-                                  int64_t further = 0) {
+  HWY_INLINE Vector Scales(int64_t position, Extent extent) const {
     if constexpr (!Pass::kScaled) return Pass::Zero();
-    return Io::Load(pass.scale + ((position & -pass.scale_stride) + further), extent);
-  }
-
-  // A negative position lies in the row before.
-  template <class Extent>
-  HWY_INLINE Vector SeamScales(const Pass& pass, int64_t position, Extent extent) const {
-    if constexpr (!Pass::kScaled) return Pass::Zero();
-    return position < 0 ? Io::Load(wrapped_ + Io::kCount + position, extent)
-                        : Scales(pass, position, extent);
+    return Io::Load(scales_ + (position & -pass_.scale_stride), extent);
   }
 
   Pass pass_;
   int64_t rows_;
   int64_t length_;
   int64_t block_rows_;
-  Element wrapped_[2 * Io::kCount];  // the scale on both sides of a row's start
-  // A scale of one value is read from copies, so that the loops need no second form for it.
-  Element copies_[kRun];
+  const Element* prefetched_;
+  int64_t next_block_;
+  // A scale of one value is read from a vector of copies, so the loops need no second form for it.
+  const Element* scales_ = pass_.scale;
+  Element copies_[Io::kCount];
 };
 
 }  // namespace l2norm::cpu::L2NORM_ISA

@@ -15,6 +15,8 @@ namespace l2norm::cpu::L2NORM_ISA {
 // runs are shorter, because there the formula's own roundings count too.
 template <class Work>
 inline constexpr int64_t kRunTerms = sizeof(Work) == 4 ? 8 : 4;
+// For a 16-bit y, whose own rounding is thousands of times larger than the sum's.
+inline constexpr int64_t kCoarseRunTerms = 32;
 
 // What a row is reduced to. Y needs the first sum, dX the first two, and a cosine all three.
 enum Moment : uint8_t {
@@ -34,19 +36,9 @@ class RunningSum {
  public:
   using Vector = typename Lanes<Work>::Vector;
 
-  RunningSum() = default;
-
-  HWY_INLINE explicit RunningSum(Vector run) {
-    if constexpr (sizeof(Work) == 4) {
-      sum_ = hn::PromoteLowerTo(kWide, run) + hn::PromoteUpperTo(kWide, run);
-    } else {
-      sum_ = run;
-    }
-  }
-
   HWY_INLINE void Add(Vector run) {
     if constexpr (sizeof(Work) == 4) {
-      sum_ += RunningSum(run).sum_;
+      sum_ += hn::PromoteLowerTo(kWide, run) + hn::PromoteUpperTo(kWide, run);
     } else {
       AddCompensated(sum_, excess_, run);
     }
@@ -114,45 +106,80 @@ HWY_INLINE Wide SumEachVectorExactly(const Wide* rows, Wide excess) {
   return sums + (errors - excess);
 }
 
-// Stores the sums of four vectors. Their lanes are added in float32 for kRoundings steps, which is
-// one or two, and from there on in float64.
-template <int kRoundings, class Vector>
-HWY_INLINE void StoreFourSums(Vector a, Vector b, Vector c, Vector d, double* to) {
-  // The lower halves of each 16 bytes of two vectors, and the upper halves.
-  const auto interleaved = [](auto units, Vector first, Vector second) L2NORM_INLINE_LAMBDA {
-    const auto one = hn::BitCast(units, first);
-    const auto other = hn::BitCast(units, second);
-    return std::array<Vector, 2>{
-        hn::BitCast(Lanes<float>::kTag, hn::InterleaveLower(units, one, other)),
-        hn::BitCast(Lanes<float>::kTag, hn::InterleaveUpper(units, one, other))};
-  };
-  const auto ab = interleaved(Lanes<float>::kTag, a, b);
-  const auto cd = interleaved(Lanes<float>::kTag, c, d);
-  // Each 16 bytes now hold a term of each sum.
-  const auto terms = interleaved(kWide, ab[0] + ab[1], cd[0] + cd[1]);
-  const Vector first = kRoundings == 2 ? terms[0] + terms[1] : terms[0];
-  Wide lower = hn::PromoteLowerTo(kWide, first);
-  Wide upper = hn::PromoteUpperTo(kWide, first);
-  if constexpr (kRoundings == 1) {
-    lower += hn::PromoteLowerTo(kWide, terms[1]);
-    upper += hn::PromoteUpperTo(kWide, terms[1]);
+// As SumEachVector, for float32 vectors that each hold half a run. That leaves one rounding to
+// spend, so pairs of lanes are added before they are widened, which halves the conversions.
+template <class ChainOf>
+HWY_INLINE Wide SumEachChain(const ChainOf& chain_of) {
+  constexpr auto kTag = Lanes<float>::kTag;
+  Wide rows[kWideLanes / 2];
+  for (int64_t pair = 0; pair < kWideLanes / 2; ++pair) {
+    const auto low = chain_of(2 * pair);
+    const auto high = chain_of(2 * pair + 1);
+    const auto both = hn::ConcatLowerLower(kTag, high, low) + hn::ConcatUpperUpper(kTag, high, low);
+    rows[pair] = hn::PromoteEvenTo(kWide, both) + hn::PromoteOddTo(kWide, both);
   }
-  constexpr int64_t kLanes = hn::MaxLanes(hn::DFromV<Vector>());
-  if constexpr (kLanes == 16) {
-    const hn::CappedTag<double, kLanes / 4> half;
-    hn::StoreU(hn::LowerHalf(half, lower + upper) + hn::UpperHalf(half, lower + upper), half, to);
-  } else if constexpr (kLanes == 8) {
-    hn::StoreU(lower + upper, kWide, to);
-  } else {
-    hn::StoreU(lower, kWide, to);
-    hn::StoreU(upper, kWide, to + 2);
-  }
+  return SumEachVector<kWideLanes / 2>(rows);
 }
+
+// The sums of four contiguous rows, which are taken together. Their lanes are added in float32
+// for kRoundings steps, which is one or two, and from there on in float64.
+class FourSums {
+ public:
+  using Vector = Lanes<float>::Vector;
+
+  template <int kRoundings>
+  HWY_INLINE void Add(Vector a, Vector b, Vector c, Vector d) {
+    const auto [first, second] = Interleaved<float>(a, b);
+    const auto [third, fourth] = Interleaved<float>(c, d);
+    const auto [lower, upper] = Interleaved<double>(first + second, third + fourth);
+    if constexpr (kRoundings == 2) return AddWidened(lower + upper);
+    AddWidened(lower);
+    AddWidened(upper);
+  }
+
+  template <int64_t kLanes = kWideLanes>
+  HWY_INLINE void Store(double* to) const {
+    if constexpr (kLanes == 8) {
+      const hn::CappedTag<double, kLanes / 2> half;
+      hn::StoreU(hn::LowerHalf(half, lower_) + hn::UpperHalf(half, lower_), half, to);
+    } else {
+      hn::StoreU(lower_, kWide, to);
+      if constexpr (kLanes == 2) hn::StoreU(upper_, kWide, to + 2);
+    }
+  }
+
+ private:
+  // The lower halves of each 16 bytes of a and b, and the upper halves, in units of a Unit.
+  template <class Unit>
+  static HWY_INLINE std::array<Vector, 2> Interleaved(Vector a, Vector b) {
+    const hn::ScalableTag<Unit> units;
+    const auto first = hn::BitCast(units, a);
+    const auto second = hn::BitCast(units, b);
+    return {hn::BitCast(Lanes<float>::kTag, hn::InterleaveLower(units, first, second)),
+            hn::BitCast(Lanes<float>::kTag, hn::InterleaveUpper(units, first, second))};
+  }
+
+  // Each 16 bytes hold a term of each row.
+  HWY_INLINE void AddWidened(Vector terms) {
+    const Wide lower = hn::PromoteLowerTo(kWide, terms);
+    const Wide upper = hn::PromoteUpperTo(kWide, terms);
+    if constexpr (kWideLanes == 2) {
+      lower_ += lower;
+      upper_ += upper;
+    } else {
+      lower_ += lower + upper;
+    }
+  }
+
+  // Adding to minus zero changes nothing, so the compiler leaves out the first addition.
+  Wide lower_ = hn::Set(kWide, -0.0);
+  Wide upper_ = lower_;
+};
 
 // One sum for each row of a block.
 template <int64_t kRows>
 struct BlockSum {
-  alignas(kCacheLine) double sum[kRows + 4];  // StoreFourSums may start at any row
+  alignas(kCacheLine) double sum[kRows + 4];  // FourSums may start at any row
   alignas(kCacheLine) double excess[kRows];
 
   template <class Work>
@@ -179,9 +206,6 @@ struct BlockSum {
     }
   }
 };
-
-template <int64_t kRows, int kMoments>
-using BlockSums = Moments<BlockSum<kRows>, kMoments>;
 
 }  // namespace l2norm::cpu::L2NORM_ISA
 

@@ -109,11 +109,16 @@ class Normaliser {
                                     const UnitRows<Work>& to) {
     const int64_t length = plan.length;
     BlockSums<kRows, 1> sums;
-    Loops::Along(to.count, 0, length, sums,
-                 [&](auto& chain, int64_t row, int64_t position, auto extent) L2NORM_INLINE_LAMBDA {
-                   const auto values = Io::Load(from + row * pitch + position, extent);
-                   chain.of[kSquares] = hn::MulAdd(values, values, chain.of[kSquares]);
-                 });
+    Loops::InBatches(to.count, sums, [&](int64_t first, int64_t rows) L2NORM_INLINE_LAMBDA {
+      const auto accumulate = [&](auto& chain, int64_t row, int64_t position,
+                                  auto extent) L2NORM_INLINE_LAMBDA {
+        const auto values = Io::Load(from + (first + row) * pitch + position, extent);
+        chain.of[kSquares] = hn::MulAdd(values, values, chain.of[kSquares]);
+      };
+      if (length <= kRunTerms<Work> / 2 * Io::kCount)
+        return Loops::Abreast(rows, length, accumulate);
+      return Loops::InTurn(rows, 0, length, accumulate);
+    });
     alignas(kCacheLine) Work inverses[kRows];
     DoubtfulRows<kRows> doubtful;
     InvertNorms(plan, to.count, sums.of[kSquares].sum, inverses, to.denominators, doubtful);
