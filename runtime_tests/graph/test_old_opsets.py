@@ -43,6 +43,12 @@ OPERATORS = [
             (f'{scales("2, 1.5")} y = Upsample<mode="{mode}">(u, s)', 9, 4),
         )
     ),
+    (
+        """empty = Constant<value=float16[0] {}>() e = Cast<to=1>(empty) n4 = Shape(x)
+        y = Resize(u, e, e, n4)""",
+        11,
+        4,
+    ),
     ("y = Clip<max=0.1>(u)", 10, 4),
     ("y = Clip(u)", 10, 4),
     ("y = Dropout<ratio=0.5>(u)", 10, 4),
@@ -74,6 +80,14 @@ OPERATORS = [
 @pytest.mark.parametrize(("nodes", "opset", "rank"), OPERATORS)
 def test_each_operator_keeps_its_meaning(nodes, opset, rank):
     assert fuse_checked(after_chain(nodes, opset, rank))[1].sites
+
+
+@pytest.mark.parametrize("opset", [9, 12])
+def test_an_operator_that_onnx_runtime_s_optimiser_wrote(opset):
+    model = after_chain("y = LayerNormalization(u, g4)", opset)
+    fused, report = l2norm.fuse(model)
+    assert report.sites
+    assert_same(run(fused, feeds := make_feeds(model)), run(model, feeds), atol=1e-5)
 
 
 def test_an_epsilon_that_float16_cannot_hold_is_kept():

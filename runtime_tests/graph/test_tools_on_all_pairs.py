@@ -13,6 +13,7 @@ NORMS = "n = ReduceL2<axes=[-1]>(x) m = ReduceL2<axes=[-1]>(z)"
 UNITS = f"{NORMS} u = Div(x, n) v = Div(z, m)"
 FORMS = {
     "product": f"z = Sin(x) {UNITS} r = Transpose(v) y = MatMul(u, r)",
+    "einsum": f'z = Sin(x) {UNITS} y = Einsum<equation="nd,md->nm">(u, v)',
     "quotient": f"z = Sin(x) {NORMS} r = Transpose(z) o = MatMul(x, r) t = Transpose(m) "
     "d = Mul(n, t) y = Div(o, d)",
     "int8 table": f"z = Cast<to=1>(table) {UNITS} c = Unsqueeze(u, second) p = Mul(c, v) "

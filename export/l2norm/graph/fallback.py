@@ -52,6 +52,7 @@ class Style(Flag):
     IS_ONE_OPERATOR = 256  # LpNormalization, which is several times faster on short rows
     NARROWS_THE_NORM = 512  # from float64, so that the division is in float32
     IS_A_MATMUL = 1024  # which every accelerator takes, and which a quantiser may narrow
+    IS_AN_EINSUM = 2048  # which no quantiser narrows
 
 
 def style_of(node: ir.Node) -> Style:
@@ -249,6 +250,8 @@ class Expansion:
     def _dots(self, a: ir.Value, b: ir.Value) -> ir.Value:
         """Each row of a times each row of b."""
         op, is_float = self._op, self._stash.value != ir.DataType.DOUBLE
+        if Style.IS_AN_EINSUM in self._style:
+            return self._einsum(a, b)
         if self._rank(1) != 2 or (Style.IS_A_MATMUL in self._style and is_float):
             return self._matmul(a, b)
         # With beta=1 or as a MatMul, ONNX Runtime's quantiser would narrow a constant table.
@@ -267,7 +270,10 @@ class Expansion:
         if (rank := self._rank(1)) and is_float:
             columns = self._op("Transpose", b, perm=[*range(rank - 2), rank - 1, rank - 2])
             return self._op("MatMul", a, columns)
-        if not rank or rank != self._rank(0):
+        return self._einsum(a, b)
+
+    def _einsum(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        if not self._rank(1) or self._rank(1) != self._rank(0):
             a, b = self._with_rank_of(a, b), self._with_rank_of(b, a)
         return self._op("Einsum", a, b, equation="...nd,...md->...nm")
 

@@ -70,7 +70,9 @@ class Upgrader:
             self._refuse(node, f"had another definition in opset {self._opset}")
 
     def _learn(self, node: ir.Node) -> None:
-        if not onnx.defs.has(node.op_type, self._opset):
+        # Opset 10 dropped those operators. ONNX Runtime's optimisers write its norms in any opset.
+        is_known = onnx.defs.has(node.op_type, self._opset) or "LayerNormalization" in node.op_type
+        if self._opset < 10 and not is_known:
             self._refuse(node, "is experimental")
         for value in node.inputs:
             if value and value.const_value is not None and not value.is_graph_input():
@@ -161,7 +163,12 @@ class Upgrader:
         get = node.attributes.get_string
         if self._opset == 10:
             self._asymmetric(node, self._rounding(node))
-        elif get("coordinate_transformation_mode") == "tf_half_pixel_for_nn":
+            return
+        # Opset 11 has an empty tensor where later ones leave the scales or the sizes out.
+        for position, value in enumerate(node.inputs):
+            if position >= 2 and self._facts[value].shape == (0,):
+                node.replace_input_with(position, None)
+        if get("coordinate_transformation_mode") == "tf_half_pixel_for_nn":
             if (get("mode", "nearest"), get("nearest_mode")) != ("nearest", "floor"):
                 self._refuse(node, "uses tf_half_pixel_for_nn")
             node.attributes.add(ir.AttrString("coordinate_transformation_mode", "half_pixel"))

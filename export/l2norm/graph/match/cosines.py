@@ -270,7 +270,8 @@ class CosineFinder:
                 return None
             attributes = spec.PairwiseAttributes((-1,), *epsilons, min_product)
             style |= Style.MULTIPLIES_A_BY_B if norms_after else Style.PLAIN
-            style |= Style.PLAIN if dot.is_broadcast else Style.IS_A_MATMUL
+            if not dot.is_broadcast:
+                style |= Style.IS_AN_EINSUM if dot.op_type == "Einsum" else Style.IS_A_MATMUL
             return Cosine(spec.PAIRWISE, pairing, dot.result, attributes, stash, style)
         if norms_after > 1 or Style.SQUARES_BY_MUL in style:
             style |= Style.MULTIPLIES_A_BY_B

@@ -8,13 +8,13 @@ import math
 import onnx_ir as ir
 
 from l2norm.graph.match.facts import Facts
-from l2norm.graph.nodes import Names, all_nodes, made_by
+from l2norm.graph.nodes import Names, in_order, made_by
 
 
 def bound_float16_clips(model: ir.Model, facts: Facts, names: Names) -> list[ir.Node]:
     """Write each missing bound as an infinity. Returns the new constants."""
     constants = []
-    for node in list(all_nodes(model)):
+    for node in list(in_order(model.graph)):  # In a function, the type would depend on the call.
         is_clip = node.outputs and made_by(node.outputs[0], "Clip")
         if not is_clip or facts[node.outputs[0]].dtype != ir.DataType.FLOAT16:
             continue
