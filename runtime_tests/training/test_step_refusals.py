@@ -223,3 +223,44 @@ def test_only_a_terminal_sees_the_stages(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("TERM", "xterm")
     export_summed(nn.Linear(4, 3), X, tmp_path)
     assert re.search("Tracing the step.*Translating.*Comparing", terminal.getvalue(), re.DOTALL)
+
+
+class Merging(nn.Linear):
+    """Adds its adapter to its weight for evaluation, as LoRA layers may."""
+
+    def __init__(self, start):
+        super().__init__(4, 3)
+        self.adapter = nn.Parameter(torch.full((3, 4), start))
+
+    def train(self, mode=True):
+        self.weight.data += (self.training - mode) * self.adapter.data
+        return super().train(mode)
+
+    def forward(self, x):
+        return F.linear(x, self.weight + self.adapter if self.training else self.weight)
+
+
+class Caching(nn.Linear):
+    def train(self, mode=True):
+        self.unit = None if mode else F.normalize(self.weight.detach())
+        return super().train(mode)
+
+    def forward(self, x):
+        return F.linear(x, F.normalize(self.weight) if self.training else self.unit)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: Merging(0.0), lambda: Merging(1.0), lambda: Caching(4, 3)]
+)
+def test_an_eval_that_computes_from_the_weights(make, tmp_path):
+    before = (model := make())(X)
+    with pytest.raises(L2NormError, match="merges or caches"):
+        export_summed(model, X, tmp_path)
+    assert torch.equal(model(X), before)
+
+
+def test_a_squeezed_batch_of_one_is_rejected_where_dropout_hides_pytorch(tmp_path):
+    model = nn.Sequential(nn.Dropout(0.5), Acting(lambda _, y: y.squeeze().softmax(0).square()))
+    export_summed(model, X, tmp_path)
+    with pytest.raises(L2NormError, match="squeeze"):
+        Trainer(tmp_path).gradients(X[:1])

@@ -54,6 +54,27 @@ class Eager:
                 "PyTorch, and remove hooks that keep a log"
             )
 
+    def refuse_work_in_eval(self, tensors: Tensors) -> None:
+        """Raises if `eval()` computes from the weights, which a graph would not do again."""
+        objective, generator = self._objective, torch.Generator().manual_seed(0)
+        later = tensors | {
+            name: tensors[name] + 0.01 * torch.randn(tensors[name].shape, generator=generator)
+            for name in self._trained
+        }
+        with objective.restored(), self._lent(later) as (batch, _):
+            objective.eval()
+            expected = objective.outputs_of(batch, {}, nullcontext())
+        with objective.restored():
+            with self._lent(tensors):
+                objective.eval()
+            actual = self.outputs(later).values()
+        for ours, theirs in zip(actual, expected, strict=True):
+            if ours.shape != theirs.shape or not ours.allclose(theirs, 1e-5, 1e-7, equal_nan=True):
+                raise L2NormError(
+                    "the model's eval() or train() merges or caches weights, so predictions would "
+                    "miss the training: compute that in forward, as with merge_weights=False"
+                )
+
     def _another_step(self, tensors: Tensors) -> Tensors:
         weights = {name: tensors[name] for name in self._trained}
         batch = {name: tensors[name] for name in self._objective.batch_names}

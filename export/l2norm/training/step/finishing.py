@@ -49,13 +49,20 @@ def checked_model(trace: Trace, outputs: list[str], *, is_step: bool) -> ir.Mode
     return model
 
 
-def compare(model: ir.Model, trace: Trace, reference: agreement.Reference | None) -> None:
+def compare(
+    model: ir.Model, trace: Trace, reference: agreement.Reference | None, *, is_pytorch: bool
+) -> None:
     """Raises if the model is wrong, but adds a check where only a size of 1 makes it so."""
     comparison = agreement.Comparison(model, trace.signature, reference)
     comparison.on_the_example()
     variable = [name for name in trace.symbols if name not in trace.fixed]
     comparison.on_other_sizes(variable)
-    unfit = [trace.symbols[name] for name in variable if comparison.fails_at_one(name)]
+    # Only PyTorch itself can show that squeezing an axis of length 1 changes nothing.
+    unproven = () if is_pytorch else trace.sizes.squeezed
+    sizes = {name: trace.symbols[name] for name in variable}
+    unfit = [
+        size for name, size in sizes.items() if size in unproven or comparison.fails_at_one(name)
+    ]
     size_checks.add(
         model.graph, [_not_one(size, trace) for size in unfit], _inputs_sizes(model.graph, trace)
     )

@@ -58,6 +58,7 @@ def export_graphs(
     with _no_garbage_collection(), _no_fused_transformers(), internals.sizes_may_be_one():
         begin("Running the example batch")
         export.eager.refuse_state(signature.examples, roots := substitution.RootFinder())
+        export.eager.refuse_work_in_eval(signature.examples)
         begin("Finding the normalisations")
         plan = export.find_normalisations() if roots.found else Plan()
         gradients = export.gradients(plan, begin)
@@ -215,7 +216,7 @@ class _Export:
             reference = agreement.of_trace(trace.graph, outputs)
         model = finishing.checked_model(trace, outputs, is_step=step_format.LOSS in outputs)
         begin("Comparing the step with PyTorch")
-        finishing.compare(model, trace, reference)
+        finishing.compare(model, trace, reference, is_pytorch=reference is eager)
         self.notes += [f"The model's code fixes the size {name!r}." for name in trace.fixed]
         self.notes += [
             f"The example picks {count} elements{place}, and every batch must pick as many."
