@@ -6,7 +6,7 @@ gained types and optional attributes.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -65,7 +65,7 @@ class Upgrader:
             node.attributes.pop(hint, None)
         is_known = onnx.defs.has(node.op_type, 7) and self._opset >= _REDEFINED.get(node.op_type, 0)
         formal = onnx.defs.get_schema(node.op_type, 7).attributes if is_known else {}
-        kinds = {(name, attribute.type.value) for name, attribute in formal.items()}
+        kinds = {(name, int(cast(int, attribute.type))) for name, attribute in formal.items()}
         if not is_known or any((a.name, a.type) not in kinds for a in node.attributes.values()):
             self._refuse(node, f"had another definition in opset {self._opset}")
 
