@@ -17,10 +17,23 @@ from runtime_tests import builds
 
 ROOT = builds.ROOT
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Stated, so that a block cannot stop running unnoticed. The other pages have none to run.
+BLOCKS_TO_RUN = {
+    "README.md": 2,
+    "docs/commands.md": 6,
+    "docs/deploy.md": 5,
+    "docs/export.md": 2,
+    "docs/fuse.md": 2,
+    "docs/gpu.md": 4,
+    "docs/install.md": 1,
+    "docs/train.md": 3,
+}
 # The text before a block may name the file to save it in.
-BLOCK = re.compile(r"(?:`(\w+\.py)`:\n\n)?```(python|sh)\n(.*?)```", re.DOTALL)
+BLOCK = re.compile(r"(?:`(\w+\.py)`:\n\n)?^```(\w+)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+RUN_LANGUAGES = {"python", "sh"}
+SHOWN_LANGUAGES = {"c", "csharp"}
 # These install, build or test the project, which the packaging, CUDA and C example tests do.
-NOT_RUN = re.compile(r"^(pip|cmake|nox|pytest|build/|python -m runtime_tests)", re.MULTILINE)
+BUILDS = re.compile(r"pip |cmake |xcodebuild |python -m runtime_tests")
 NEEDS_A_GPU = "trt.Runner("
 NEEDS_THE_TRAINING_API = "onnxruntime.training"
 MODEL = """<ir_version: 8, opset_import: ["": 17]>
@@ -30,7 +43,17 @@ MODEL = """<ir_version: 8, opset_import: ["": 17]>
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
+def runnable_blocks(page):
+    return [
+        (file, language, code)
+        for file, language, code in BLOCK.findall(page.read_text())
+        if language in RUN_LANGUAGES
+        and not (BUILDS.match(code) or NEEDS_A_GPU in code or NEEDS_THE_TRAINING_API in code)
+    ]
+
+
 def run_blocks(blocks):
+    assert blocks
     model = onnx.parser.parse_model(MODEL)
     onnx.save(model, "model.onnx")
     onnx.save(l2norm.fuse(model)[0], "fused.onnx")
@@ -45,14 +68,19 @@ def run_blocks(blocks):
             builds.run("bash", "-ec", f"{path}\n{code}")
 
 
-@every_page
-def test_code_blocks(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", BLOCKS_TO_RUN)
+def test_code_blocks(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_blocks(
-        (file, language, code)
-        for file, language, code in BLOCK.findall(page.read_text())
-        if not (NOT_RUN.search(code) or NEEDS_A_GPU in code or NEEDS_THE_TRAINING_API in code)
-    )
+    run_blocks(runnable_blocks(ROOT / name))
+
+
+@every_page
+def test_no_block_is_overlooked(page):
+    text = page.read_text()
+    languages = [language for _, language, _ in BLOCK.findall(text)]
+    assert text.count("```") == 2 * len(languages), "a block is indented or names no language"
+    assert set(languages) <= RUN_LANGUAGES | SHOWN_LANGUAGES
+    assert len(runnable_blocks(page)) == BLOCKS_TO_RUN.get(page.relative_to(ROOT).as_posix(), 0)
 
 
 @pytest.mark.training_api

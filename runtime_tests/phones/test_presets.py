@@ -19,7 +19,7 @@ set(ANDROID TRUE)
 
 def test_the_manual_lists_the_presets_that_cmake_reads():
     listed = re.findall(r'"(\S+)"', builds.run("cmake", "--list-presets", cwd=builds.ROOT))
-    table = (builds.ROOT / "docs/phones.md").read_text().split("| Preset |")[1].split("\n\n")[0]
+    table = (builds.ROOT / "docs/deploy.md").read_text().split("| Preset |")[1].split("\n\n")[0]
     assert listed == re.findall(r"^\| `(\S+)`", table, re.MULTILINE)
 
 
