@@ -80,7 +80,8 @@ def test_only_a_layer_that_lost_a_reader_gets_one(nodes, readers):
     assert op_types(fused.graph).count("Size") == readers
     assert "Size" not in op_types(l2norm.unfuse(fused).graph)
 
-    del fused.graph.node[len(fused.graph.node) - readers :]  # as an optimiser would
+    for node in [node for node in fused.graph.node if node.op_type == "Size"]:
+        fused.graph.node.remove(node)  # as an optimiser would
     assert op_types(l2norm.fuse(fused)[0].graph).count("Size") == readers
 
 

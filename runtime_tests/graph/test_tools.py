@@ -116,10 +116,20 @@ def test_other_chains_once_they_are_inlined(pipeline, chain, ending, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "pipeline", [name for name in PIPELINES if any(s in name for s in ("Q", "16", "dynamic"))]
+    "pipeline", [name for name in PIPELINES if "Q" in name or name.endswith(("float16", "dynamic"))]
 )
 def test_cosine(pipeline, tmp_path):
     check_pipeline(pipeline, *layer_and_chain("max", "cosine", False, 17), tmp_path)
+
+
+def test_the_cosine_s_kernel_gets_unrounded_rows_between_float32_ends(tmp_path):
+    """The function does not: ONNX Runtime keeps a Cast to float16 that its own Cast reads."""
+    stock, feeds = layer_and_chain("max", "cosine", False, 17)
+    ours, theirs = (
+        output(through("float16, float32 ends", model, feeds, tmp_path / name), feeds, kernel=True)
+        for name, model in (("fused", l2norm.fuse(stock)[0]), ("stock", stock))
+    )
+    np.testing.assert_allclose(ours, theirs, atol=1e-6)
 
 
 @pytest.mark.parametrize("ending", ["plain", "scaled"])

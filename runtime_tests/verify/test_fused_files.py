@@ -106,6 +106,8 @@ def test_a_node_is_checked_wherever_it_lies(place, dtype, monkeypatch):
 def test_verify_imports_nothing_of_the_matcher():
     allowed = {
         "l2norm.graph": {"load_model", "save_model"},
+        # The raised original is used only if it still runs as the file itself does.
+        "l2norm.graph.opset": {"FUNCTION_OPSET", "raise_opset"},
         "l2norm.graph.report": {"in_short"},
         "l2norm.graph.tensors": {"external_like", "is_weight", "read_array"},
     }

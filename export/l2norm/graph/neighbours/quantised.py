@@ -20,17 +20,24 @@ _ACTIVATIONS = ("Clip", "Relu")  # The quantiser folds these into its range.
 def keep_out_of_8_bits(model: ir.Model, names: Names) -> list[ir.Node]:
     """Returns the readers that it added: Size nodes, which cost nothing to run."""
     readers = []
-    # ONNX Runtime starts from a graph's last nodes. In this order, no reader keeps a tensor alive.
     for node in reversed(our_nodes(model)):
         if node_dtype(node) not in (ir.DataType.FLOAT, None):  # The 8-bit kernels take no other.
             continue
         for name, x in zip(spec.OPERATORS[node.op_type].inputs, node.inputs, strict=True):
             was_read_twice = name != "S" and Style.IS_ONE_OPERATOR not in style_of(node)
             if was_read_twice and (held := _at_risk(x)):
-                assert held.graph is not None
                 readers.append(names.give(ir.node("Size", [held]), f"{held.name}{_SECOND_READER}"))
-                held.graph.append(readers[-1])
+                _place(readers[-1], held, is_first=len(readers) == 1)
     return readers
+
+
+def _place(reader: ir.Node, held: ir.Value, *, is_first: bool) -> None:
+    """ONNX Runtime runs an unused node last, and keeps its input until then, unless the node ends
+    the graph. One such tensor costs little, and most graphs then still end in their output."""
+    producer = held.producer()
+    assert producer is not None
+    assert producer.graph is not None
+    (producer if is_first else producer.graph).append(reader)
 
 
 def second_readers(model: ir.Model) -> list[ir.Node]:
