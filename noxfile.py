@@ -182,7 +182,8 @@ def other_builds(session: nox.Session) -> None:
 def training(session: nox.Session) -> None:
     """The training API, and the library again, on ONNX Runtime 1.19.2 (Python 3.12 at most)."""
     install_wheel(session, "test-base", "train", "torch")
-    left_out = ("cli", "exporter", "graph/test_tools*", "packaging", "trt", "verify")
+    left_out: tuple[str, ...] = ("cli", "exporter", "packaging", "trt", "verify")
+    left_out += ("graph/test_tools*", "training/test_step_losses.py")
     need_other_packages = [f"--ignore-glob=runtime_tests/{name}" for name in left_out]
     pytest(session, "training_api or every_onnxruntime", *need_other_packages)
 

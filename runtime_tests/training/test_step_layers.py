@@ -77,7 +77,8 @@ def test_pools_slices_and_activations_between_convolutions(tmp_path):
     functions = {
         "overlapping_pool": after_convolution(nn.MaxPool2d(3, 2, 1)),
         "ragged_pool": nn.MaxPool2d((2, 3), dilation=(2, 1), ceil_mode=True),
-        "average_3d": lambda x: F.avg_pool3d(x[:, None], 2, ceil_mode=True),
+        # ONNX Runtime 1.19's own AveragePool would count the overhang as padding.
+        "average_3d": lambda x: F.avg_pool3d(x[:, None], 2, 2, 0, True, count_include_pad=False),
         "tied_pool": lambda x: F.max_pool2d(x - x.detach() + x.detach().round(), 3, 1),
         "pool_1d": lambda x: F.max_pool1d(x[:, 0], 2),
         "pool_3d": lambda x: F.max_pool3d(x[:, None], 2),

@@ -381,7 +381,7 @@ class Expansion:
 
     def _reduce(self, op_type: str, value: ir.Value) -> ir.Value:
         if self._opset < _AXES_INPUT_OPSET:
-            return self._op(op_type, value, axes=self._attributes["axes"], keepdims=1)
+            return self._op(op_type, value, axes=self._axes_attribute(), keepdims=1)
         return self._op(op_type, value, self._axes(), keepdims=1)
 
     def _is_used(self, epsilon: str) -> bool:
@@ -396,7 +396,13 @@ class Expansion:
         return self._op("LessOrEqual", value, self._real(0.0))
 
     def _axes(self) -> ir.Value:
-        return self._op("Constant", value_ints=self._attributes["axes"])
+        return self._op("Constant", value_ints=self._axes_attribute())
+
+    def _axes_attribute(self) -> ir.Attr:
+        # ONNX Runtime 1.19 does not reduce the negative axes of an empty tensor.
+        if self._callers[0].op_type == spec.PAIRWISE and self._rank(0) == self._rank(1) == 2:
+            return ir.AttrInt64s("axes", [1])
+        return self._attributes["axes"]
 
     def _ints(self, *values: int) -> ir.Value:
         return self._op("Constant", value_ints=list(values))

@@ -6,6 +6,7 @@ Traced as usual it is a Gemm between two reshapes, which ONNX Runtime fuses with
 from collections.abc import Callable
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from onnxscript import opset18
 from torch import Tensor
@@ -30,6 +31,12 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return product if bias is None else product + bias
 
 
+def _product(a: Any, b: Any) -> Any:
+    # ONNX Runtime before 1.23 turns a Transpose and a MatMul into a node that has no float64.
+    return (op.Gemm if a.dtype == ir.DataType.DOUBLE else op.MatMul)(a, b)
+
+
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
-    torch.ops.l2norm.whole_linear.default: lambda x, weight: op.MatMul(x, op.Transpose(weight))
+    torch.ops.aten.mm.default: _product,
+    torch.ops.l2norm.whole_linear.default: lambda x, weight: op.MatMul(x, op.Transpose(weight)),
 }
