@@ -1,9 +1,8 @@
 """The tiny epsilons that the stock export loses: record them, and keep those outside our nodes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -11,7 +10,8 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from l2norm import spec
 from l2norm.graph import Report, our_nodes, read_attributes
-from l2norm.graph.nodes import CASTS, RESHAPES, Names, all_nodes, made_by, origins, set_inputs
+from l2norm.graph.building import Inserter, Operand
+from l2norm.graph.nodes import CASTS, RESHAPES, Names, all_nodes, made_by, origins
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _SMALLEST_HALF = float(np.finfo(np.float16).smallest_subnormal)
@@ -124,7 +124,7 @@ class _Widener:
         widened = [value for value in node.inputs if value in self._twins]
         if node.domain or not (widened or _loses_guard(node)):
             return False
-        output, op_type = node.outputs[0], node.op_type
+        op, output, op_type = Inserter(node, self._names), node.outputs[0], node.op_type
         dtype = _dtype(output) or (self._types[widened[0]] if widened else _HALF)
         if dtype not in (_HALF, _FLOAT):
             return False
@@ -132,30 +132,24 @@ class _Widener:
         is_product = op_type == "Mul" or (op_type == "Div" and node.inputs[1] in widened)
         if is_product and all(true_scalar(value) is None for value in node.inputs):
             if op_type == "Div" or is_inverse:
-                set_inputs(node, [self._twin(node)])
-                node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", int(dtype))
+                op.become("Cast", self._twin(op), to=dtype)
             return node.op_type == "Cast"
         if is_product or op_type in {*_COPIES, *_GUARDS, *_SPREADS, "Pow", "Reciprocal", "Sqrt"}:
-            self._twins[output], self._types[output] = self._twin(node), dtype
+            self._twins[output], self._types[output] = self._twin(op), dtype
             if is_inverse or op_type in _INVERSES:
                 self._inverses.add(output)
         return False
 
-    def _twin(self, node: ir.Node) -> ir.Value:
-        def insert(op_type: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> ir.Value:
-            twin = ir.node(op_type, inputs, attributes, metadata_props=dict(node.metadata_props))
-            node.prepend(self._names.give(twin, f"{node.name}_float32"))
-            return twin.outputs[0]
-
-        def widen(value: ir.Value | None) -> ir.Value | None:
+    def _twin(self, op: Inserter) -> ir.Value:
+        def widen(value: ir.Value | None) -> Operand:
             if value is None or value in self._twins:
                 return self._twins.get(value)
             if (scalar := true_scalar(value)) is not None:
-                return insert("Constant", [], {"value": ir.tensor(scalar, _FLOAT)})
-            return insert("Cast", [value], {"to": _FLOAT.value})
+                return np.array(scalar, np.float32)
+            return op("Cast", value, to=_FLOAT)
 
-        first, *rest = node.inputs
+        node, (first, *rest) = op.node, op.node.inputs
         if node.op_type in _COPIES:
-            return insert("Identity", [widen(first)], {})
+            return op("Identity", widen(first))
         operands = [widen(first), *(rest if node.op_type in _SPREADS else map(widen, rest))]
-        return insert(node.op_type, operands, dict(node.attributes))
+        return op(node.op_type, *operands, **node.attributes)

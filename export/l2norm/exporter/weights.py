@@ -5,6 +5,8 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from l2norm.graph.building import Builder
+
 Held = dict[ir.Value, ir.TensorProtocol]
 
 
@@ -29,13 +31,14 @@ def hold(exported: ir.Model, model: Any) -> Held:
     return held
 
 
-def _make_constant(graph: ir.Graph, initializer: ir.Value) -> None:
+def _make_constant(graph: ir.Graph, stored: ir.Value) -> None:
     """Make it a Constant node, since the matcher would take a float initializer for a weight."""
-    del graph.initializers[str(initializer.name)]
-    constant = ir.val(initializer.name, type=initializer.type, shape=initializer.shape)
-    node = ir.node("Constant", [], {"value": initializer.const_value}, outputs=[constant])
-    graph.insert_before(graph[0], node)
-    initializer.replace_all_uses_with(constant)
+    del graph.initializers[str(stored.name)]
+    op = Builder()
+    constant = op("Constant", value=stored.const_value)
+    constant.name, constant.type, constant.shape = stored.name, stored.type, stored.shape
+    graph.insert_before(graph[0], op.nodes)
+    stored.replace_all_uses_with(constant)
 
 
 def release(exported: ir.Model, held: Held, *, with_values: bool, as_inputs: bool) -> None:

@@ -2,12 +2,12 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
 
 import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.graph import nodes
+from l2norm.graph.building import Inserter
 from l2norm.graph.match.dots import Operand
 from l2norm.graph.match.facts import Facts
 
@@ -21,7 +21,7 @@ class Editor:
         self._model = model
         self._released: dict[ir.Value, None] = {}  # values that have lost a use
         self._names = nodes.Names(model)
-        self._last: ir.Node
+        self.insert: Inserter  # before the node that is being replaced
 
     def run(self, writers: Mapping[ir.Node, Callable[[], ir.Value]]) -> None:
         """Each writer inserts nodes that compute its node's output in another way."""
@@ -30,7 +30,7 @@ class Editor:
                 if self._is_left_over(node):
                     self._remove(node)
                 elif node in writers:
-                    self._last = node
+                    self.insert = Inserter(node, self._names, self._learn)
                     self._take_over(writers[node]())
             self._unshadow(graph, ChainMap())
         for value in self._released:
@@ -38,18 +38,9 @@ class Editor:
                 assert value.graph is not None
                 del value.graph.initializers[value.name or ""]
 
-    def insert(self, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        """Add a node, of our domain or a standard one, before the node that is being replaced."""
-        domain = spec.DOMAIN if op_type in spec.OPERATORS else ""
-        return self.adopt(ir.node(op_type, inputs, attributes, domain=domain))
-
-    def adopt(self, node: ir.Node) -> ir.Value:
-        """As `insert`, for a node that is made already."""
-        node.metadata_props.update(self._last.metadata_props)
-        self._last.prepend(self._names.give(node, nodes.node_name(self._last)))
+    def _learn(self, node: ir.Node) -> None:
         self.facts.add_node(node, {name: a.value for name, a in node.attributes.items()})
         self.written.add(node)
-        return node.outputs[0]
 
     def arrange(self, operand: Operand, labels: Sequence[Hashable]) -> ir.Value:
         """Put the operand's axes in the order of `labels`, with length 1 for any that it lacks."""
@@ -69,23 +60,22 @@ class Editor:
     def _with_units(self, op_type: str, value: ir.Value, labels: Sequence[Hashable]) -> ir.Value:
         if not (axes := [axis for axis, label in enumerate(labels) if label is None]):
             return value
-        return self.insert(op_type, value, self.insert("Constant", value=ir.tensor(axes)))
+        return self.insert(op_type, value, axes)
 
     def _take_over(self, result: ir.Value) -> None:
         """The old node takes the form of the new one, and so keeps its name, uses and metadata."""
-        last, new = self._last, result.producer()
+        last, new = self.insert.node, result.producer()
         assert new is not None
-        last.domain, last.op_type, last.version = new.domain, new.op_type, None
-        last.attributes.clear()
-        last.attributes.update(new.attributes)
-        self._set_inputs(last, [value for value in new.inputs if value is not None])
+        self._release_inputs(last)
+        self.insert.become(new.op_type, *new.inputs, **new.attributes)
         if result.dtype is not None:
             last.outputs[0].dtype = result.dtype
         self._remove(new)
         self.written.add(last)
 
     def _remove(self, node: ir.Node) -> None:
-        self._set_inputs(node, ())
+        self._release_inputs(node)
+        nodes.set_inputs(node, ())
         assert node.graph is not None
         node.graph.remove(node)
 
@@ -112,9 +102,8 @@ class Editor:
             and not any(nodes.subgraphs(node))
         )
 
-    def _set_inputs(self, node: ir.Node, inputs: Sequence[ir.Value]) -> None:
+    def _release_inputs(self, node: ir.Node) -> None:
         self._released.update((value, None) for value in node.inputs if value is not None)
-        nodes.set_inputs(node, inputs)
 
 
 def _only(kept: Sequence[Hashable], labels: Sequence[Hashable]) -> list[Hashable]:

@@ -13,13 +13,13 @@ from collections.abc import Callable, Mapping, Sequence
 from enum import Flag
 from functools import partial, reduce
 from operator import and_
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.errors import L2NormError
+from l2norm.graph.building import Builder
 from l2norm.graph.nodes import RESHAPES, node_dtype, origins
 
 STYLE = "fallback_style"  # the attribute that holds a node's Style
@@ -69,10 +69,6 @@ def _reads_moved_float16(node: ir.Node) -> bool:
     return bool(moved and source.producer())
 
 
-def _as_attribute(name: str, source: ir.Attr) -> ir.Attr:
-    return ir.Attr(name, source.type, source.value, source.ref_attr_name)
-
-
 class Expansion:
     """Writes one formula for all the nodes in `callers`, leaving out steps that none needs.
 
@@ -80,9 +76,9 @@ class Expansion:
     """
 
     def __init__(
-        self, callers: Sequence[ir.Node], attributes: Mapping[str, ir.Attr], opset: int
+        self, op: Builder, callers: Sequence[ir.Node], attributes: Mapping[str, ir.Attr], opset: int
     ) -> None:
-        self.nodes: list[ir.Node] = []
+        self._op = op
         self._inputs: Sequence[ir.Value] = ()  # in their own type
         self._callers = callers
         self._attributes = attributes
@@ -93,7 +89,7 @@ class Expansion:
         self._stash = first if is_shared else attributes["stash_type"]
 
     def build(self, inputs: Sequence[ir.Value], *, for_any_type: bool) -> list[ir.Value]:
-        """Append the operator's nodes and return its outputs."""
+        """Make the operator's nodes and return its outputs."""
         self._inputs = inputs
         body = self._formula()
         if for_any_type and any(map(_reads_moved_float16, self._callers)):
@@ -422,10 +418,3 @@ class Expansion:
 
     def _widen(self, value: ir.Value) -> ir.Value:
         return self._op("Cast", value, to=self._stash)
-
-    def _op(self, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        for name, value in attributes.items():
-            if isinstance(value, ir.Attr):
-                attributes[name] = _as_attribute(name, value)
-        self.nodes.append(ir.node(op_type, inputs, attributes))
-        return self.nodes[-1].outputs[0]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from l2norm import spec
+from l2norm.graph.building import Builder
 from l2norm.graph.fallback import STYLE, Expansion
 from l2norm.graph.nodes import (
     Names,
@@ -38,13 +39,13 @@ def _function(callers: Sequence[ir.Node], opset: int, prefix: str) -> ir.Functio
     inputs = [ir.Value(name=prefix + name) for name in input_names]
     types = {a.name: a.type for node in callers for a in node.attributes.values()}
     references = {name: ir.RefAttr(name, name, kind) for name, kind in types.items()}
-    expansion = Expansion(callers, references, opset)
-    outputs = expansion.build(inputs, for_any_type=True)
-    for number, node in enumerate(expansion.nodes):
+    op = Builder()
+    outputs = Expansion(op, callers, references, opset).build(inputs, for_any_type=True)
+    for number, node in enumerate(op.nodes):
         node.name = node.outputs[0].name = f"{prefix}{node.op_type}_{number}"
     for output, name in zip(outputs, output_names, strict=True):
         output.name = prefix + name
-    graph = ir.Graph(inputs, outputs, nodes=expansion.nodes, opset_imports={"": opset})
+    graph = ir.Graph(inputs, outputs, nodes=op.nodes, opset_imports={"": opset})
     declared = [ir.Attr(name, kind, None) for name, kind in sorted(types.items())]
     return ir.Function(spec.DOMAIN, op_type, graph=graph, attributes=declared)
 

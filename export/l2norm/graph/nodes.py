@@ -1,6 +1,6 @@
 """Reading and writing the nodes of our domain, and walking a model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, fields
 from itertools import count
@@ -153,6 +153,22 @@ def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
 def our_nodes(model: ir.Model) -> list[ir.Node]:
     """Every node of our domain, wherever it is nested."""
     return [node for node in all_nodes(model) if node.domain == spec.DOMAIN]
+
+
+def computed_from(graph: ir.Graph, sources: Iterable[ir.Value]) -> set[ir.Value]:
+    """The sources, and every value that depends on more of one than its shape."""
+    found = set(sources)
+    for node in graph:
+        if not (found.isdisjoint(node.inputs) or reads_only_shape(node)):
+            found.update(node.outputs)
+    return found
+
+
+def name_outputs(node: ir.Node, *optional: str) -> None:
+    """Give the node these optional outputs after its first."""
+    node.resize_outputs(1 + len(optional))
+    for output, name in zip(node.outputs[1:], optional, strict=True):
+        output.name = output.name or f"{node.outputs[0].name}_{name}"
 
 
 def set_inputs(node: ir.Node, inputs: Sequence[ir.Value | None]) -> None:

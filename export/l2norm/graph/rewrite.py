@@ -74,7 +74,7 @@ class Rewriter:
         scales = list(match.scales)
         constant = np.array(match.coefficient, match.dtype.numpy())
         if constant != 1:
-            scales.insert(0, insert("Constant", value=ir.tensor(constant, match.dtype)))
+            scales.insert(0, insert.constant(constant))
         inputs = [x, reduce(partial(insert, "Mul"), scales)] if scales else [x]
         attributes = node_attributes(match.attributes, match.stash)
         attributes[STYLE] = (match.style | Style.SCALE_BROADCASTS).value
@@ -85,10 +85,8 @@ class Rewriter:
             return y
         # Runtimes fold standard operators on a constant at load, but would run ours on each call.
         node = ir.node(op_type, [], attributes, outputs=[ir.val("y", match.dtype)])
-        expansion = Expansion([node], node.attributes, self._opset)
+        expansion = Expansion(insert, [node], node.attributes, self._opset)
         [y] = expansion.build(inputs, for_any_type=False)
-        for step in expansion.nodes:
-            self._editor.adopt(step)
         return y
 
     def _dot(self, last: ir.Node, plan: Cosine) -> ir.Value:

@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from l2norm import spec
+from l2norm.graph.building import Inserter
 from l2norm.graph.checks import check_model
 from l2norm.graph.fallback import Expansion
 from l2norm.graph.functions import complete_attributes, remove_functions
@@ -19,7 +20,6 @@ from l2norm.graph.nodes import (
     has_references,
     made_by,
     node_dtype,
-    node_name,
     opset_imports,
     our_nodes,
 )
@@ -105,12 +105,8 @@ def expand_nodes(model: ir.Model, form_of: Callable[[ir.Node], type[Expansion] |
             report.sites.append(Site.of(node))
         complete_attributes(node)
         inputs = [value for value in node.inputs if value is not None]
-        expansion = form([node], node.attributes, standard_opset(model))
+        expansion = form(Inserter(node, names), [node], node.attributes, standard_opset(model))
         results = expansion.build(inputs, for_any_type=False)
-        for new in expansion.nodes:
-            new.metadata_props.update(node.metadata_props)
-            names.give(new, node_name(node))
-        node.prepend(expansion.nodes)
         for output, result in zip(node.outputs, results, strict=True):
             result.name, result.type, result.shape = output.name, output.type, output.shape
             result.doc_string = output.doc_string

@@ -6,15 +6,16 @@ gained types and optional attributes.
 """
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from l2norm.errors import L2NormError
+from l2norm.graph.building import Inserter, Operand
 from l2norm.graph.match.facts import Facts
-from l2norm.graph.nodes import STANDARD_DOMAINS, Names, node_name, set_inputs
+from l2norm.graph.nodes import STANDARD_DOMAINS, Names, node_name
 
 # Before these opsets, they meant something else with the same attributes.
 _REDEFINED = {"Concat": 4, "GRU": 3, "PRelu": 7, "Split": 2, "Tile": 6}
@@ -29,20 +30,20 @@ class Upgrader:
         self._names = Names(model)
         self._facts = Facts(opset, model.graph.inputs)
         # Operator -> the opset from which it needs no change, and the change.
-        self._rules: dict[str, tuple[int, Callable[[ir.Node], None]]] = {
+        self._rules: dict[str, tuple[int, Callable[[Inserter], None]]] = {
             "BatchNormalization": (14, self._batch_normalization),
             "Clip": (11, self._clip),
             "Dropout": (12, self._dropout),
             "Pad": (11, self._pad),
             "Resize": (13, self._resize),
-            "Scan": (9, lambda node: self._refuse(node, "has a batch axis")),
-            "Scatter": (11, lambda node: setattr(node, "op_type", "ScatterElements")),
-            "Slice": (10, lambda node: self._to_inputs(node, "starts", "ends", "axes")),
-            "Split": (13, lambda node: self._to_inputs(node, "split")),
-            "TopK": (10, lambda node: self._to_inputs(node, "k")),
-            "Upsample": (10, self._upsample),
+            "Scan": (9, lambda op: self._refuse(op.node, "has a batch axis")),
+            "Scatter": (11, lambda op: setattr(op.node, "op_type", "ScatterElements")),
+            "Slice": (10, lambda op: _to_inputs(op, "starts", "ends", "axes")),
+            "Split": (13, lambda op: _to_inputs(op, "split")),
+            "TopK": (10, lambda op: _to_inputs(op, "k")),
+            "Upsample": (10, _upsample),
             **dict.fromkeys(
-                ("ReduceSum", "Squeeze", "Unsqueeze"), (13, lambda n: self._to_inputs(n, "axes"))
+                ("ReduceSum", "Squeeze", "Unsqueeze"), (13, lambda op: _to_inputs(op, "axes"))
             ),
             **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), (13, self._softmax)),
         }
@@ -57,7 +58,7 @@ class Upgrader:
             self._learn(node)
         since, rule = self._rules.get(node.op_type, (0, None))
         if rule and self._opset < since:
-            rule(node)
+            rule(Inserter(node, self._names))
 
     def _from_first_releases(self, node: ir.Node) -> None:
         """Hints that opset 7 dropped. skl2onnx still writes opset 1 where its nodes allow that."""
@@ -86,53 +87,36 @@ class Upgrader:
             f"{node_name(node)!r}: it {cause}. Export the model {remedy}"
         )
 
-    def _before(self, node: ir.Node, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        node.prepend(new := self._names.give(ir.node(op_type, inputs, attributes), node_name(node)))
-        return new.outputs[0]
+    def _like_input(self, op: Inserter, number: float) -> Operand:
+        x = op.node.inputs[0]
+        if (dtype := self._facts[x].dtype) in (_FLOAT, ir.DataType.DOUBLE):
+            return np.array(number, dtype.numpy())
+        return op("CastLike", np.array(number, np.float32), x)
 
-    def _constant(self, node: ir.Node, value: Any, dtype: Any) -> ir.Value:
-        return self._before(node, "Constant", value=ir.tensor(np.array(value, dtype)))
-
-    def _become(self, node: ir.Node, op_type: str, *inputs: Any, **attributes: Any) -> None:
-        node.op_type = op_type
-        node.attributes.clear()
-        node.attributes.update((a.name, a) for a in ir.convenience.convert_attributes(attributes))
-        set_inputs(node, inputs)
-
-    def _to_inputs(self, node: ir.Node, *names: str) -> None:
-        given = [node.attributes.pop(name).value for name in names if name in node.attributes]
-        constants = [self._constant(node, np.ravel(ints), np.int64) for ints in given]
-        set_inputs(node, [*node.inputs, *constants])
-
-    def _like_input(self, node: ir.Node, number: float) -> ir.Value:
-        if (dtype := self._facts[node.inputs[0]].dtype) in (_FLOAT, ir.DataType.DOUBLE):
-            return self._constant(node, number, dtype.numpy())
-        single = self._constant(node, number, np.float32)
-        return self._before(node, "CastLike", single, node.inputs[0])
-
-    def _clip(self, node: ir.Node) -> None:
-        x, bounds = node.inputs[0], [node.attributes.get_float(name) for name in ("min", "max")]
+    def _clip(self, op: Inserter) -> None:
+        x, bounds = op.node.inputs[0], map(op.node.attributes.get_float, ("min", "max"))
         if self._facts[x].dtype != ir.DataType.FLOAT16:
-            given = (None if bound is None else self._like_input(node, bound) for bound in bounds)
-            return self._become(node, "Clip", x, *given)
+            given = (None if bound is None else self._like_input(op, bound) for bound in bounds)
+            return op.become("Clip", x, *given)
         # The attributes are float32, and an epsilon among them may be 0 in float16.
-        given = (None if b is None else self._constant(node, b, np.float32) for b in bounds)
-        wide = self._before(node, "Clip", self._before(node, "Cast", x, to=int(_FLOAT)), *given)
-        return self._become(node, "Cast", wide, to=int(ir.DataType.FLOAT16))
+        given = (None if bound is None else np.array(bound, np.float32) for bound in bounds)
+        wide = op("Clip", op("Cast", x, to=_FLOAT), *given)
+        return op.become("Cast", wide, to=ir.DataType.FLOAT16)
 
-    def _pad(self, node: ir.Node) -> None:
-        self._to_inputs(node, "pads")
-        if (fill := node.attributes.pop("value", None)) and fill.value:
-            set_inputs(node, [*node.inputs, self._like_input(node, fill.value)])
+    def _pad(self, op: Inserter) -> None:
+        _to_inputs(op, "pads")
+        if (fill := op.node.attributes.pop("value", None)) and fill.value:
+            _add_inputs(op, self._like_input(op, fill.value))
 
-    def _dropout(self, node: ir.Node) -> None:
+    def _dropout(self, op: Inserter) -> None:
         """Before opset 12 it has no training mode, so its ratio does nothing."""
-        node.attributes.pop("ratio", None)
+        op.node.attributes.pop("ratio", None)
         if self._opset < 10:
-            self._keep_outputs(node, 1, "gives its mask as numbers", "in opset 15 or later")
+            self._keep_outputs(op.node, 1, "gives its mask as numbers", "in opset 15 or later")
 
-    def _batch_normalization(self, node: ir.Node) -> None:
+    def _batch_normalization(self, op: Inserter) -> None:
         """Before opset 14, it is in training mode if it has further outputs."""
+        node = op.node
         if (spatial := node.attributes.pop("spatial", None)) and not spatial.value:
             self._refuse(node, "has statistics for each position")
         if is_training := any(output.name for output in node.outputs[1:]):
@@ -145,24 +129,19 @@ class Upgrader:
             self._refuse(node, cause, remedy)
         node.resize_outputs(count)
 
-    def _softmax(self, node: ir.Node) -> None:
+    def _softmax(self, op: Inserter) -> None:
         """Before opset 13, it spans every axis from `axis` on."""
-        x, axis = node.inputs[0], node.attributes.get_int("axis", 1)
+        x, axis = op.node.inputs[0], op.node.attributes.get_int("axis", 1)
         fact = self._facts[x]
         if axis == -1 or (fact.shape and not fact.is_rank_doubtful and axis == len(fact.shape) - 1):
-            return self._become(node, node.op_type, x, axis=axis)
-        rows = self._before(node, node.op_type, self._before(node, "Flatten", x, axis=axis))
-        return self._become(node, "Reshape", rows, self._before(node, "Shape", x), allowzero=1)
+            return op.become(op.node.op_type, x, axis=axis)
+        rows = op(op.node.op_type, op("Flatten", x, axis=axis))
+        return op.become("Reshape", rows, op("Shape", x), allowzero=1)
 
-    def _upsample(self, node: ir.Node) -> None:
-        if scales := node.attributes.get("scales"):
-            set_inputs(node, [*node.inputs, self._constant(node, scales.value, np.float32)])
-        self._asymmetric(node, "floor")
-
-    def _resize(self, node: ir.Node) -> None:
-        get = node.attributes.get_string
+    def _resize(self, op: Inserter) -> None:
+        node, get = op.node, op.node.attributes.get_string
         if self._opset == 10:
-            self._asymmetric(node, self._rounding(node))
+            _asymmetric(op, self._rounding(node))
             return
         # Opset 11 has an empty tensor where later ones leave the scales or the sizes out.
         for position, value in enumerate(node.inputs):
@@ -183,8 +162,24 @@ class Upgrader:
             self._refuse(node, "may round both up and down", "in opset 11 or later")
         return "ceil" if scales is not None and scales.min() < 1 else "floor"
 
-    def _asymmetric(self, node: ir.Node, rounding: str) -> None:
-        x, scales = node.inputs
-        mode = node.attributes.get_string("mode", "nearest")
-        settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
-        self._become(node, "Resize", x, None, scales, mode=mode, **settings)
+
+def _add_inputs(op: Inserter, *operands: Operand) -> None:
+    op.become(op.node.op_type, *op.node.inputs, *operands, **op.node.attributes)
+
+
+def _to_inputs(op: Inserter, *names: str) -> None:
+    given = [op.node.attributes.pop(name).value for name in names if name in op.node.attributes]
+    _add_inputs(op, *(np.array(ints, np.int64, ndmin=1) for ints in given))
+
+
+def _upsample(op: Inserter) -> None:
+    if scales := op.node.attributes.get("scales"):
+        _add_inputs(op, np.array(scales.value, np.float32))
+    _asymmetric(op, "floor")
+
+
+def _asymmetric(op: Inserter, rounding: str) -> None:
+    x, scales = op.node.inputs
+    mode = op.node.attributes.get_string("mode", "nearest")
+    settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
+    op.become("Resize", x, None, scales, mode=mode, **settings)

@@ -17,6 +17,7 @@ from onnx_ir.passes import common
 from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.graph import save_model
+from l2norm.graph.building import Builder
 from l2norm.graph.nodes import all_nodes, node_name, our_nodes, subgraphs
 from l2norm.graph.opset import FUNCTION_OPSET, raise_opset
 from l2norm.graph.tensors import external_like, is_weight
@@ -135,9 +136,10 @@ def start(excerpt: ir.Model, example: Sequence[Any]) -> Callable[[Sequence[Any]]
     for value, array in zip(graph.inputs, example, strict=True):
         if isinstance(array, np.ndarray):
             value.type = ir.TensorType(ir.DataType.from_numpy(array.dtype))
-    copies = [ir.node("Identity", [value]) for value in graph.outputs]
-    graph.extend(copies)
-    graph.outputs[:] = [copy.outputs[0] for copy in copies]
+    op = Builder()
+    copies = [op("Identity", value) for value in graph.outputs]
+    graph.extend(op.nodes)
+    graph.outputs[:] = copies
     common.NameFixPass()(excerpt)
     names = [str(value.name) for value in graph.inputs]
     with ExitStack() as stack:

@@ -14,6 +14,7 @@ from onnx_ir.passes.common import (
 )
 
 from l2norm import spec
+from l2norm.graph.building import Builder
 from l2norm.graph.nodes import all_graphs
 from l2norm.graph.tensors import read_array
 from l2norm.verify.backends import RUN_ERRORS
@@ -47,19 +48,18 @@ def graft(model: ir.Model, original: ir.Model, pairs: Sequence[Pair]) -> None:
         part = cut(model, [pair.ours.end], list(twins)).graph
         for value, twin in zip(part.inputs, twins.values(), strict=True):
             value.replace_all_uses_with(twin)
-        nodes, new = list(part), part.outputs.pop()
+        nodes, new, op = list(part), part.outputs.pop(), Builder()
         for weight in part.initializers.values():
-            nodes.insert(0, constant := ir.node("Constant", [], {"value": weight.const_value}))
-            weight.replace_all_uses_with(constant.outputs[0])
-        part.remove(list(part))
-        last.append(nodes)
+            weight.replace_all_uses_with(op("Constant", value=weight.const_value))
+        part.remove(nodes)
+        last.append([*op.nodes, *nodes])
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         new.name, old.name = old.name, f"{old.name}_original"
         new.type, new.shape = old.type or new.type, old.shape or new.shape
         is_float32 = new.dtype == ir.DataType.FLOAT
         if last.graph is original.graph and last.domain != spec.DOMAIN and is_float32:
-            last.append(summary := ir.node("ReduceMax", [old]))  # so that `old` can be freed
-            kept += summary.outputs
+            kept.append(op("ReduceMax", old))  # so that `old` can be freed
+            last.append(op.nodes[-1])
     for ours, theirs in zip(model.graph.outputs, original.graph.outputs, strict=False):
         # The stock TorchScript export gives a float16 cosine as float32.
         if pairs and (ours.dtype, theirs.dtype) == (ir.DataType.FLOAT16, ir.DataType.FLOAT):

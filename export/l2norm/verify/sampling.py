@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.tape import Tape
 
 from l2norm.errors import L2NormError
+from l2norm.graph.building import Builder
 from l2norm.graph.nodes import all_nodes, subgraphs
 from l2norm.inputs import Feeds, generate, in_order_of, required_inputs
 from l2norm.verify.backends import RUN_ERRORS
@@ -127,25 +127,21 @@ class Sampler:
 
 def _give_samples(graph: ir.Graph) -> None:
     """Replace each output with its shape and its sample, so that the run holds none for long."""
-    constants = Tape()
-    zero, one, flat, end, most = (
-        constants.op("Constant", [], {"value": ir.tensor([number], ir.DataType.INT64)})
-        for number in (0, 1, -1, 2**62, _SAMPLE_SIZE)
-    )
-    first, outputs = list(constants.nodes), []
+    first = Builder()
+    zero, one, flat, end, most = (first.constant([n]) for n in (0, 1, -1, 2**62, _SAMPLE_SIZE))
+    outputs = []
     for value in graph.outputs:
-        op = (tape := Tape()).op
-        elements = op("Reshape", [value, flat])
-        step = op("Add", [op("Div", [op("Size", [value]), most]), one])
-        outputs += [op("Shape", [value]), op("Slice", [elements, zero, end, zero, step])]
-        if producer := value.producer():
-            producer.append(tape.nodes)
-        else:
-            first += tape.nodes
+        producer = value.producer()
+        op = Builder() if producer else first
+        elements = op("Reshape", value, flat)
+        step = op("Add", op("Div", op("Size", value), most), one)
+        outputs += [op("Shape", value), op("Slice", elements, zero, end, zero, step)]
+        if producer:
+            producer.append(op.nodes)
     if len(graph):
-        graph[0].prepend(first)
+        graph[0].prepend(first.nodes)
     else:
-        graph.extend(first)
+        graph.extend(first.nodes)
     graph.outputs[:] = outputs
 
 

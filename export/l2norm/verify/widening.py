@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
+from l2norm.graph.building import Builder
 from l2norm.graph.nodes import all_graphs, all_nodes
 from l2norm.graph.tensors import read_array
 from l2norm.inputs import required_inputs
@@ -59,19 +60,19 @@ def widen(model: ir.Model, types: Collection[ir.DataType] = (FLOAT16, BFLOAT16))
 
 def widen_ends(model: ir.Model) -> None:
     """Make bfloat16 inputs and outputs float32, which ONNX Runtime's Python API can pass."""
-    graph = model.graph
+    graph, op = model.graph, Builder()
     for value in required_inputs(model).values():
         if value.dtype == BFLOAT16:
-            cast = ir.node("Cast", [None], {"to": value.dtype.value})
-            value.replace_all_uses_with(cast.outputs[0], replace_graph_outputs=True)
-            cast.replace_input_with(0, value)
-            cast.outputs[0].type, value.type = value.type, ir.TensorType(FLOAT)
-            graph.append(cast)
+            narrow = op("Cast", value, to=BFLOAT16)
+            value.replace_all_uses_with(narrow, replace_graph_outputs=True)
+            op.nodes[-1].replace_input_with(0, value)  # The Cast was among those uses.
+            narrow.type, value.type = value.type, ir.TensorType(FLOAT)
     for position, value in enumerate(list(graph.outputs)):
         if value.dtype == BFLOAT16:
-            wide = ir.val(value.name, FLOAT, value.shape)
+            wide = op("Cast", value, to=FLOAT)
+            wide.name, wide.dtype, wide.shape = value.name, FLOAT, value.shape
             value.name = f"{value.name}_bfloat16"
-            graph.append(ir.node("Cast", [value], {"to": FLOAT.value}, outputs=[wide]))
             graph.outputs[position] = wide
+    graph.extend(op.nodes)
     graph.sort()
     NameFixPass()(model)

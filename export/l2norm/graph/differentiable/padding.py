@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from l2norm.graph.differentiable.editing import Editor
+from l2norm.graph.building import Inserter
 
 _KEY = "l2norm.padding_rows"
 
@@ -25,7 +25,7 @@ def padded_lookups(model: ir.Model) -> dict[ir.Node, int]:
 
 def skip_padding(gather_gradient: ir.Node, row: int) -> None:
     """Zero what a GatherGrad would add to the row. A tied output layer still trains it."""
-    op, (_, indices, incoming) = Editor(gather_gradient), gather_gradient.inputs
-    is_padding = op("Unsqueeze", op("Equal", indices, row), np.array([-1], np.int64))
+    op, (_, indices, incoming) = Inserter(gather_gradient), gather_gradient.inputs
+    is_padding = op("Unsqueeze", op("Equal", indices, row), [-1])
     masked = op("Where", is_padding, np.zeros((), np.float32), incoming)
     gather_gradient.replace_input_with(2, masked)

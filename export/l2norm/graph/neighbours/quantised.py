@@ -8,6 +8,7 @@ kernels saturate. So the tensor gets a second reader, also in a file that may be
 import onnx_ir as ir
 
 from l2norm import spec
+from l2norm.graph.building import Builder
 from l2norm.graph.fallback import Style, style_of
 from l2norm.graph.nodes import CASTS, Names, all_nodes, made_by, node_dtype, origins, our_nodes
 
@@ -26,7 +27,9 @@ def keep_out_of_8_bits(model: ir.Model, names: Names) -> list[ir.Node]:
         for name, x in zip(spec.OPERATORS[node.op_type].inputs, node.inputs, strict=True):
             was_read_twice = name != "S" and Style.IS_ONE_OPERATOR not in style_of(node)
             if was_read_twice and (held := _at_risk(x)):
-                readers.append(names.give(ir.node("Size", [held]), f"{held.name}{_SECOND_READER}"))
+                op = Builder()
+                op("Size", held)
+                readers.append(names.give(op.nodes[0], f"{held.name}{_SECOND_READER}"))
                 _place(readers[-1], held, is_first=len(readers) == 1)
     return readers
 

@@ -5,12 +5,12 @@ So our node normalises the tensor as it was before the first, and the Transpose 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from l2norm import spec
+from l2norm.graph.building import Builder, Inserter
 from l2norm.graph.fallback import STYLE, Style, style_of
 from l2norm.graph.match.facts import Facts
 from l2norm.graph.nodes import (
@@ -20,7 +20,6 @@ from l2norm.graph.nodes import (
     has_references,
     in_order,
     made_by,
-    node_name,
     read_attributes,
     reads_contents,
 )
@@ -107,31 +106,27 @@ def _turn(node: ir.Node, order: Order, names: Names) -> bool:
     if (axes if scales else sorted(axes)) != list(range(min(axes), min(axes) + len(axes))):
         return False
 
-    def before(op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        node.prepend(new := names.give(ir.node(op_type, inputs, attributes), node_name(node)))
-        return new.outputs[0]
-
+    op = Inserter(node, names)
     assert x is not None
     first = x.producer() if _perm(x) == order else None
     inverse = np.argsort(order).tolist()
-    node.replace_input_with(0, first.inputs[0] if first else before("Transpose", x, perm=inverse))
+    node.replace_input_with(0, first.inputs[0] if first else op("Transpose", x, perm=inverse))
     if first and first.graph is not None and not (x.uses() or x.is_graph_output()):
         first.graph.remove(first, safe=True)
     node.attributes.add(ir.AttrInt64s("axes", sorted(axes)))
     if scales and len(axes) == 1:
-        column = ir.tensor([-1, *[1] * (len(order) - 1 - axes[0])])
-        node.replace_input_with(1, before("Reshape", scales[0], before("Constant", value=column)))
+        column = [-1, *[1] * (len(order) - 1 - axes[0])]
+        node.replace_input_with(1, op("Reshape", scales[0], column))
     elif scales:
         node.attributes.add(ir.AttrInt64(STYLE, (style_of(node) & ~Style.SCALE_BROADCASTS).value))
 
     # The tensor that the model's other nodes read keeps its name.
-    last, uses = ir.node("Transpose", [y], {"perm": list(order)}), list(y.uses())
-    [turned], name = last.outputs, y.name
+    uses, name, after = list(y.uses()), y.name, Builder()
+    turned = after("Transpose", y, perm=list(order))
     for reader, position in uses:
-        if reader is not last:
-            reader.replace_input_with(position, turned)
-    y.name = last.name = names.fresh(f"{name}_untransposed")
+        reader.replace_input_with(position, turned)
+    y.name = after.nodes[0].name = names.fresh(f"{name}_untransposed")
     turned.name, turned.type, turned.shape = name, y.type, y.shape
     y.shape = y.shape and ir.Shape([y.shape[axis] for axis in inverse])
-    node.append(last)
+    node.append(after.nodes)
     return True

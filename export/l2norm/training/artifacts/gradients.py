@@ -15,6 +15,7 @@ from onnxruntime.capi import _pybind_state
 from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.graph import our_nodes
+from l2norm.graph.building import Inserter
 from l2norm.graph.differentiable.padding import padded_lookups, skip_padding
 from l2norm.graph.nodes import Names
 
@@ -42,10 +43,9 @@ def _own_inputs(node: ir.Node, names: Names) -> None:
     """Two nodes that share an input with no gradient would both define the same unused result."""
     for position, value in enumerate(node.inputs[:3]):  # Running statistics change in place.
         assert value is not None
-        copy = names.give(ir.node("Identity", [value]), "l2norm")
-        copy.outputs[0].type, copy.outputs[0].shape = value.type, value.shape
-        node.prepend(copy)
-        node.replace_input_with(position, copy.outputs[0])
+        copy = Inserter(node, names)("Identity", value)
+        copy.type, copy.shape = value.type, value.shape
+        node.replace_input_with(position, copy)
 
 
 def differentiate(

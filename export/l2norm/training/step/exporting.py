@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from l2norm.errors import L2NormError
 from l2norm.exporter.training.hooks import refuse_hooks_after_backward
 from l2norm.graph import Report
+from l2norm.graph.building import Builder
 from l2norm.staging import staged
 from l2norm.training import step_format
 from l2norm.training.step import progress, refusals, updates
@@ -85,19 +86,18 @@ def export_step(
 
 def _seeded(model: ir.Model) -> ir.Model:
     """Each batch of each step gets its own dropout masks, and a resumed run gets the same."""
-    graph, tape = model.graph, ir.tape.Tape()
+    graph, op = model.graph, Builder()
     [seed] = (value for value in graph.inputs if value.name == SEED)
     steps, held = (
         ir.val(name, ir.DataType.INT64, [])
         for name in (step_format.STEPS, step_format.HELD_BATCHES)
     )
-    stride, limit = (tape.op("Constant", [], {"value_int": n}) for n in (_SEED_STRIDE, 2**31))
-    number = tape.op("Mod", [tape.op("Add", [steps, tape.op("Mul", [held, stride])]), limit])
+    number = op("Mod", op("Add", steps, op("Mul", held, _SEED_STRIDE)), 2**31)
     graph.inputs.extend([steps, held])
     if seed.uses():
-        for index, node in enumerate(tape.nodes):
+        for index, node in enumerate(op.nodes):
             node.name = node.outputs[0].name = f"{SEED}/{index}"
-        graph.insert_before(graph[0], tape.nodes)
+        graph.insert_before(graph[0], op.nodes)
         seed.replace_all_uses_with(number)
     graph.inputs.remove(seed)
     return model

@@ -5,27 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from l2norm.errors import L2NormError
+from l2norm.graph.building import Builder
 
 Values = dict[str, ir.Value]
-
-
-def operator(tape: ir.tape.Tape, op_type: str, *operands: ir.Value | float) -> ir.Value:
-    """Numbers become float64 constants: 1 - 0.999 has only four good digits in float32."""
-    inputs = [
-        x if isinstance(x, ir.Value) else tape.op("Constant", [], {"value": _float64(x)})
-        for x in operands
-    ]
-    return tape.op(op_type, inputs)
-
-
-def _float64(number: float) -> ir.TensorProtocol:
-    return ir.tensor(np.array(float(number)))
 
 
 @dataclass(frozen=True)
@@ -44,21 +31,17 @@ class Rule:
     """
 
     def __init__(
-        self, tape: ir.tape.Tape, options: Mapping[str, Any], scalars: Scalars, dtype: ir.DataType
+        self, op: Builder, options: Mapping[str, Any], scalars: Scalars, dtype: ir.DataType
     ) -> None:
-        self._tape, self._options, self._dtype = tape, options, dtype
-        op, self._decay = self._op, options["weight_decay"]
+        self._op, self._options, self._dtype = op, options, dtype
+        self._decay = float(options["weight_decay"])
         self._factor = op("Neg", scalars.factor) if options["maximize"] else scalars.factor
-        self._shrinkage = op("Sub", 1, op("Mul", scalars.rate, self._decay))
+        self._shrinkage = op("Sub", 1.0, op("Mul", scalars.rate, self._decay))
         self._rate = scalars.rate
         self._prepare(scalars)
 
-    def _op(self, op_type: str, *operands: ir.Value | float) -> ir.Value:
-        return operator(self._tape, op_type, *operands)
-
     def _with_scalar(self, op_type: str, tensor: ir.Value, scalar: ir.Value | float) -> ir.Value:
-        rounded = self._tape.op("Cast", [self._op("Identity", scalar)], {"to": self._dtype})
-        return self._op(op_type, tensor, rounded)
+        return self._op(op_type, tensor, self._op("Cast", scalar, to=self._dtype))
 
     def _times(self, tensor: ir.Value, scalar: ir.Value | float) -> ir.Value:
         return self._with_scalar("Mul", tensor, scalar)
@@ -70,7 +53,7 @@ class Rule:
             weight = self._times(weight, self._shrinkage)
         elif self._decay:
             decay = self._times(weight, self._decay)
-            gradient, factor = self._op("Add", self._times(gradient, factor), decay), 1
+            gradient, factor = self._op("Add", self._times(gradient, factor), decay), 1.0
 
         def scaled(share: ir.Value | float) -> ir.Value:
             return self._times(gradient, self._op("Mul", factor, share))
@@ -91,11 +74,12 @@ class Rule:
 class _Sgd(Rule):
     def _prepare(self, scalars: Scalars) -> None:
         op = self._op
-        is_after_the_first = op("Min", op("Sub", scalars.count, 1), 1)
-        self._share = op("Sub", 1, op("Mul", is_after_the_first, self._options["dampening"]))
+        is_after_the_first = op("Min", op("Sub", scalars.count, 1.0), 1.0)
+        dampening = op("Mul", is_after_the_first, float(self._options["dampening"]))
+        self._share = op("Sub", 1.0, dampening)
 
     def _change(self, gradient_times: Callable[[Any], ir.Value], slots: Values) -> ir.Value:
-        if not (momentum := self._options["momentum"]):
+        if not (momentum := float(self._options["momentum"])):
             return gradient_times(self._rate)
         added = gradient_times(self._share)
         velocity = self._average(slots, "momentum_buffer", momentum, added)
@@ -107,9 +91,9 @@ class _Sgd(Rule):
 class _Adam(Rule):
     def _prepare(self, scalars: Scalars) -> None:
         op, self._betas = self._op, [float(beta) for beta in self._options["betas"]]
-        mean_bias, square_bias = (op("Sub", 1, op("Pow", b, scalars.count)) for b in self._betas)
+        mean_bias, square_bias = (op("Sub", 1.0, op("Pow", b, scalars.count)) for b in self._betas)
         self._rate = op("Div", op("Mul", scalars.rate, op("Sqrt", square_bias)), mean_bias)
-        self._epsilon = op("Mul", op("Sqrt", square_bias), self._options["eps"])
+        self._epsilon = op("Mul", op("Sqrt", square_bias), float(self._options["eps"]))
 
     def _change(self, gradient_times: Callable[[Any], ir.Value], slots: Values) -> ir.Value:
         op, (first, second) = self._op, self._betas

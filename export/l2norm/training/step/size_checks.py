@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from l2norm.errors import L2NormError
 from l2norm.exporter import places
+from l2norm.graph.building import Builder
 from l2norm.training.step.sizes import Assumption, Symbol
 
 # By the name of SymPy's function. Float64 holds every size exactly, and also their ratios.
@@ -45,58 +45,49 @@ class Source:
     name: str
 
 
-class _Arithmetic(ir.tape.Tape):
-    def __init__(self, sources: Mapping[Symbol, Source]) -> None:
-        super().__init__()
-        self._sources = sources
-        self._computed: dict[Any, ir.Value] = {}
-
-    def constant(self, number: Any, dtype: type = np.int64) -> ir.Value:
-        return self.op("Constant", [], {"value": ir.tensor(np.array(number, dtype))})
-
-    def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
-        return self.op("Cast", [value], {"to": dtype})
-
-    def computed(self, expression: Any) -> ir.Value:
-        if expression not in self._computed:
-            self._computed[expression] = self._compute(expression)
-        return self._computed[expression]
+class _Arithmetic:
+    def __init__(self, op: Builder, sources: Mapping[Symbol, Source]) -> None:
+        self._op, self._sources = op, sources
+        self.computed = functools.cache(self._compute)
 
     def _compute(self, expression: Any) -> ir.Value:
+        op = self._op
         if expression.is_Symbol:
             source = self._sources[expression]
             value = source.value
             if source.axis is not None:
-                value = self.op("Gather", [self.op("Shape", [value]), self.constant(source.axis)])
-            return self.cast(value, ir.DataType.DOUBLE)
+                value = op("Gather", op("Shape", value), source.axis)
+            return op("Cast", value, to=ir.DataType.DOUBLE)
         if expression.is_number:
-            return self.constant(float(expression), np.float64)
+            return op.constant(float(expression))
         name, operands = type(expression).__name__, list(map(self.computed, expression.args))
         if name in _FOLDS:
-            return functools.reduce(lambda *pair: self.op(_FOLDS[name], pair), operands)
+            return functools.reduce(functools.partial(op, _FOLDS[name]), operands)
         if name == "Unequality":
-            return self.op("Not", [self.op("Equal", operands)])
+            return op("Not", op("Equal", *operands))
         if name in ("FloorDiv", "CleanDiv", "Mod", "PythonMod"):
-            quotient = self.op("Floor", [self.op("Div", operands)])
+            quotient = op("Floor", op("Div", *operands))
             if name.endswith("Div"):
                 return quotient
-            return self.op("Sub", [operands[0], self.op("Mul", [quotient, operands[1]])])
+            return op("Sub", operands[0], op("Mul", quotient, operands[1]))
         if name == "TruncToInt":
-            return self.cast(self.cast(operands[0], ir.DataType.INT64), ir.DataType.DOUBLE)
-        return self.op(_OF_ONE[name], operands)
+            return op("Cast", op("Cast", *operands, to=ir.DataType.INT64), to=ir.DataType.DOUBLE)
+        return op(_OF_ONE[name], *operands)
 
-    def zero_if(self, holds: ir.Value, name: str) -> ir.Value:
-        """A check, of the kind that `batch_checks` describes."""
-        wrong = self.cast(self.op("Not", [holds]), ir.DataType.INT64)
-        return self.op("Gather", [self.constant([0]), wrong], doc_string=name)
 
-    def held(self, value: ir.Value, zeros: list[ir.Value]) -> ir.Value:
-        """The value, once the checks have passed."""
-        zero = functools.reduce(lambda *pair: self.op("Add", pair), zeros)
-        shape = self.op("Add", [self.op("Shape", [value]), zero])
-        result = self.op("Reshape", [value, shape], {"allowzero": 1})
-        result.type, result.shape = value.type, value.shape
-        return result
+def _zero_if(op: Builder, holds: ir.Value, cause: str) -> ir.Value:
+    """A check, of the kind that `batch_checks` describes."""
+    zero = op("Gather", [0], op("Cast", op("Not", holds), to=ir.DataType.INT64))
+    op.nodes[-1].doc_string = cause
+    return zero
+
+
+def _held(op: Builder, value: ir.Value, zeros: list[ir.Value]) -> ir.Value:
+    """The value, once the checks have passed."""
+    zero = functools.reduce(functools.partial(op, "Add"), zeros)
+    result = op("Reshape", value, op("Add", op("Shape", value), zero), allowzero=1)
+    result.type, result.shape = value.type, value.shape
+    return result
 
 
 def add(
@@ -106,29 +97,30 @@ def add(
 
     So do the readers of a check's latest source, which might fail first and name no cause.
     """
-    tape, order = _Arithmetic(sources), list(sources)
+    op = Builder(ir.DataType.DOUBLE)
+    arithmetic, order = _Arithmetic(op, sources), list(sources)
     zeros: dict[ir.Value, list[ir.Value]] = defaultdict(list)
     for assumption in assumptions:
         cause = assumption.cause.replace("{condition}", _spelled(assumption.condition, sources))
         try:
-            holds = tape.computed(assumption.condition)
+            holds = arithmetic.computed(assumption.condition)
         except KeyError:
             raise L2NormError(
                 f"{cause}, which a graph cannot check: give that axis a fixed size in dynamic_axes"
             ) from None
         latest = sources[max(assumption.condition.free_symbols, key=order.index)].value
-        zeros[latest].append(tape.zero_if(holds, places.without_folders(cause)))
+        zeros[latest].append(_zero_if(op, holds, places.without_folders(cause)))
     if not zeros:
         return
     for value, own in zeros.items():
         readers = [use for use in value.uses() if use.node.graph is graph]
-        held = tape.held(value, own)
+        held = _held(op, value, own)
         for node, position in readers:
             node.replace_input_with(position, held)
     first = graph.outputs[0]
-    graph.outputs[0] = tape.held(first, [zero for own in zeros.values() for zero in own])
+    graph.outputs[0] = _held(op, first, [zero for own in zeros.values() for zero in own])
     graph.outputs[0].name, first.name = first.name, None
-    graph.extend(tape.nodes)
+    graph.extend(op.nodes)
     graph.sort()
 
 

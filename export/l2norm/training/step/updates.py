@@ -5,12 +5,14 @@ from collections.abc import Iterable, Sequence
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from l2norm.graph.building import Builder
 from l2norm.ort.oldest import MAX_IR_VERSION
 from l2norm.training.state_files import Arrays
-from l2norm.training.step.optimizers import Member, Rule, Scalars, Values, operator
+from l2norm.training.step.optimizers import Member, Rule, Scalars, Values
 from l2norm.training.step_format import GRADIENT, HELD, HELD_BATCHES, LEARNING_RATES, NEXT, STEPS
 
 _OPSET = 20
+_DOUBLE = ir.DataType.DOUBLE  # for the scalars: 1 - 0.999 has only four good digits in float32
 _CLIPPING_EPSILON = 1e-6  # clip_grad_norm_'s
 
 
@@ -20,30 +22,27 @@ def _inputs(examples: Arrays) -> Values:
     }
 
 
-def _model(name: str, tape: ir.tape.Tape, inputs: Values, changed: Values) -> ir.Model:
+def _model(name: str, op: Builder, inputs: Values, changed: Values) -> ir.Model:
     for key, value in changed.items():
         value.name, value.type, value.shape = NEXT + key, inputs[key].type, inputs[key].shape
     graph = ir.Graph(
         list(inputs.values()),
         list(changed.values()),
-        nodes=tape.nodes,
+        nodes=op.nodes,
         opset_imports={"": _OPSET},
         name=name,
     )
     model = ir.Model(graph, ir_version=MAX_IR_VERSION)
-    ir.passes.Sequential(
-        passes.IdentityEliminationPass(),
-        passes.CommonSubexpressionEliminationPass(),
-        passes.RemoveUnusedNodesPass(),
-    )(model)
+    passes.CommonSubexpressionEliminationPass()(model)
+    passes.RemoveUnusedNodesPass()(model)
     return model
 
 
 def sum_model(members: Sequence[Member], state: Arrays) -> ir.Model:
-    names, tape = [member.name for member in members], ir.tape.Tape()
+    names, op = [member.name for member in members], Builder()
     inputs = _inputs({kind + name: state[name] for kind in (GRADIENT, HELD) for name in names})
-    sums = {GRADIENT + n: tape.op("Add", [inputs[HELD + n], inputs[GRADIENT + n]]) for n in names}
-    return _model("sum", tape, inputs, sums)
+    sums = {GRADIENT + n: op("Add", inputs[HELD + n], inputs[GRADIENT + n]) for n in names}
+    return _model("sum", op, inputs, sums)
 
 
 def update_model(members: Sequence[Member], state: Arrays, max_norm: float | None) -> ir.Model:
@@ -52,45 +51,35 @@ def update_model(members: Sequence[Member], state: Arrays, max_norm: float | Non
     for member in members:
         examples |= {name: state[name] for name in (member.name, *member.slots.values())}
         examples[GRADIENT + member.name] = state[member.name]
-    inputs, tape = _inputs(examples), ir.tape.Tape()
+    inputs, op = _inputs(examples), Builder(_DOUBLE)
 
-    batches = operator(tape, "Add", _as_float64(tape, inputs[HELD_BATCHES]), 1)
-    factor = operator(tape, "Div", 1, batches)
+    factor = op("Div", 1.0, op("Add", op("Cast", inputs[HELD_BATCHES], to=_DOUBLE), 1.0))
     if max_norm is not None:
-        norm = _norm(tape, (inputs[GRADIENT + member.name] for member in members))
-        padded = operator(tape, "Add", operator(tape, "Mul", norm, factor), _CLIPPING_EPSILON)
-        share = operator(tape, "Min", operator(tape, "Div", max_norm, padded), 1)
-        factor = operator(tape, "Mul", factor, share)
+        norm = _norm(op, (inputs[GRADIENT + member.name] for member in members))
+        padded = op("Add", op("Mul", norm, factor), _CLIPPING_EPSILON)
+        factor = op("Mul", factor, op("Min", op("Div", float(max_norm), padded), 1.0))
 
-    changed = {STEPS: tape.op("Add", [inputs[STEPS], _integer(tape, 1)])}
+    changed = {STEPS: op("Add", inputs[STEPS], 1)}
     rules: dict[tuple[int, int, ir.DataType], Rule] = {}
     for member in members:
         dtype = ir.DataType.from_numpy(state[member.name].dtype)
         if (kind := (member.group, member.earlier_steps, dtype)) not in rules:
-            rate = tape.op("Gather", [inputs[LEARNING_RATES], _integer(tape, member.group)])
-            count = operator(tape, "Add", _as_float64(tape, changed[STEPS]), member.earlier_steps)
-            rules[kind] = member.rule(tape, member.options, Scalars(rate, count, factor), dtype)
+            rate = op("Gather", inputs[LEARNING_RATES], member.group)
+            count = op("Add", op("Cast", changed[STEPS], to=_DOUBLE), float(member.earlier_steps))
+            rules[kind] = member.rule(op, member.options, Scalars(rate, count, factor), dtype)
         slots = {slot: inputs[key] for slot, key in member.slots.items()}
         weight, gradient = inputs[member.name], inputs[GRADIENT + member.name]
         changed[member.name] = rules[kind].apply(weight, gradient, slots)
         changed |= {key: slots[slot] for slot, key in member.slots.items()}
-    return _model("update", tape, inputs, changed)
+    return _model("update", op, inputs, changed)
 
 
-def _integer(tape: ir.tape.Tape, number: int) -> ir.Value:
-    return tape.op("Constant", [], {"value_int": number})
-
-
-def _as_float64(tape: ir.tape.Tape, value: ir.Value) -> ir.Value:
-    return tape.op("Cast", [value], {"to": ir.DataType.DOUBLE})
-
-
-def _norm(tape: ir.tape.Tape, gradients: Iterable[ir.Value]) -> ir.Value:
+def _norm(op: Builder, gradients: Iterable[ir.Value]) -> ir.Value:
     """Row by row, and then in float64: one float32 sum of millions of squares is off by 1e-3."""
-    sums, last_axis = [], tape.op("Constant", [], {"value_ints": [1]})
+    sums = []
     for gradient in gradients:
         assert gradient.shape is not None
-        rows = tape.op("Flatten", [gradient], {"axis": int(gradient.shape.rank() > 1)})
-        of_rows = tape.op("ReduceSum", [tape.op("Mul", [rows, rows]), last_axis])
-        sums.append(tape.op("ReduceSum", [_as_float64(tape, of_rows)], {"keepdims": 0}))
-    return tape.op("Sqrt", [tape.op("Sum", sums)])
+        rows = op("Flatten", gradient, axis=int(gradient.shape.rank() > 1))
+        of_rows = op("ReduceSum", op("Mul", rows, rows), [1])
+        sums.append(op("ReduceSum", op("Cast", of_rows, to=_DOUBLE), keepdims=0))
+    return op("Sqrt", op("Sum", *sums))

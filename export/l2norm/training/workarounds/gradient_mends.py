@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from l2norm.errors import L2NormError
-from l2norm.graph.differentiable.editing import Editor, computed_from
-from l2norm.graph.nodes import made_by, node_name
+from l2norm.graph.building import Inserter
+from l2norm.graph.nodes import computed_from, made_by, name_outputs, node_name
 from l2norm.training.workarounds.activations import FORMULAS
 
 
@@ -18,7 +18,7 @@ def mend_gradients(model: ir.Model, trained: Collection[str]) -> None:
     reached = computed_from(graph, (value for value in graph.inputs if value.name in trained))
     for node in list(graph):
         if not node.domain and node.op_type in _MENDS and node.outputs[0] in reached:
-            _MENDS[node.op_type](Editor(node))
+            _MENDS[node.op_type](Inserter(node))
 
 
 def running_statistics(model: ir.Model) -> list[str]:
@@ -35,30 +35,27 @@ def drop_training_outputs(model: ir.Model) -> None:
             node.resize_outputs(1)
 
 
-def _add_second_output(op: Editor) -> None:
+def _add_second_output(op: Inserter) -> None:
     """The gradient reads the optional mask or log-probabilities."""
-    node = op.node
-    node.resize_outputs(2)
-    node.outputs[1].name = node.outputs[1].name or f"{node.outputs[0].name}_saved"
+    name_outputs(op.node, "saved")
 
 
-def _vector_as_column(op: Editor) -> None:
+def _vector_as_column(op: Inserter) -> None:
     """MatMul's gradient cannot run with a vector as its second operand."""
     left, right = op.node.inputs
     if right and right.shape is not None and len(right.shape) == 1:
-        last = np.array([-1], np.int64)
-        op.become("Squeeze", op("MatMul", left, op("Unsqueeze", right, last)), last)
+        op.become("Squeeze", op("MatMul", left, op("Unsqueeze", right, [-1])), [-1])
 
 
-def _supply_bias(op: Editor) -> None:
+def _supply_bias(op: Inserter) -> None:
     """LayerNormalization's gradient cannot be built without the optional bias."""
     x, scale, *bias = op.node.inputs
     if not any(bias):
         zeros = op("Expand", 0.0, op("Shape", scale))
-        op.become("LayerNormalization", x, scale, zeros, keep=op.node.attributes)
+        op.become("LayerNormalization", x, scale, zeros, **op.node.attributes)
 
 
-def _join_log_softmax(op: Editor) -> None:
+def _join_log_softmax(op: Inserter) -> None:
     """NegativeLogLikelihoodLoss has no gradient, but after LogSoftmax it is a cross-entropy."""
     scores, *others = op.node.inputs
     source = made_by(scores, "LogSoftmax") if scores else None
@@ -68,15 +65,15 @@ def _join_log_softmax(op: Editor) -> None:
         and scores.shape
         and source.attributes.get_int("axis", -1) % scores.shape.rank() == 1
     ):
-        op.become("SoftmaxCrossEntropyLoss", *source.inputs, *others, keep=op.node.attributes)
+        op.become("SoftmaxCrossEntropyLoss", *source.inputs, *others, **op.node.attributes)
         _add_second_output(op)
 
 
-def _spell_out_activation(op: Editor) -> None:
+def _spell_out_activation(op: Inserter) -> None:
     op.become("Identity", FORMULAS[op.node.op_type](op, *op.node.inputs))
 
 
-def _pool_by_convolution(op: Editor) -> None:
+def _pool_by_convolution(op: Inserter) -> None:
     """AveragePool's gradient takes its shape from the file, and is garbage if a size is named."""
     (x,), attributes = op.node.inputs, op.node.attributes
     channels = x.shape[1] if x and x.shape else None
@@ -95,17 +92,17 @@ def _pool_by_convolution(op: Editor) -> None:
         )
     window = attributes.get_ints("kernel_shape", ())
     weight = np.full((channels, 1, *window), 1 / math.prod(window), x.dtype.numpy())
-    keep = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")
-    op.become("Conv", x, weight, keep=keep)
-    attributes["group"] = ir.AttrInt64("group", channels)
+    geometry = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")
+    kept = {name: attribute for name, attribute in attributes.items() if name in geometry}
+    op.become("Conv", x, weight, **kept, group=channels)
 
 
-def _name_the_tanh_gelu(op: Editor) -> None:
+def _name_the_tanh_gelu(op: Inserter) -> None:
     """Gelu's gradient is the exact one, whatever `approximate` says."""
     node = op.node
     if node.attributes.get_string("approximate", "none") == "tanh":
         op.become("FastGelu", *node.inputs)
-        node.domain, node.version = "com.microsoft", None
+        node.domain = "com.microsoft"
         assert node.graph is not None
         node.graph.opset_imports[node.domain] = 1
 

@@ -4,10 +4,10 @@ ONNX counts a negative index from the end, and the training kernels read and wri
 points. So each passes through a lookup that fails unless it is in range.
 """
 
-import numpy as np
 import onnx_ir as ir
 
-from l2norm.graph.differentiable.editing import Editor, Operand, computed_from
+from l2norm.graph.building import Inserter, Operand
+from l2norm.graph.nodes import computed_from
 
 _IGNORED_LABEL = -100
 _COMPLAINT = " is negative or too large"
@@ -19,7 +19,7 @@ def check_indices(graph: ir.Graph) -> None:
     # An index that comes from constants and shapes, as in x[:, -1], is the model's own.
     from_the_batch = computed_from(graph, graph.inputs)
     for node in [node for node in graph if not node.domain and len(node.inputs) > 1]:
-        op, (first, second, *_) = Editor(node), node.inputs
+        op, (first, second, *_) = Inserter(node), node.inputs
         if node.op_type in _LOSSES:
             node.replace_input_with(1, _checked_labels(op, first, second))
         elif node.op_type in _LOOKUPS and second in from_the_batch:
@@ -39,10 +39,10 @@ def check_before_statistics(graph: ir.Graph) -> None:
             later.add(node)
     checks = [node for node in graph if _COMPLAINT in (node.name or "") and node not in later]
     for norm in norms if checks else ():
-        op, x, zero = Editor(norm), norm.inputs[0], np.zeros(1, np.int64)
+        op, x = Inserter(norm), norm.inputs[0]
         # ONNX orders nodes only by their data, so the input's shape reads nothing from each check.
-        flat = (op("Reshape", *check.outputs, zero - 1) for check in checks)
-        nothings = [op("Slice", indices, zero, zero) for indices in flat]
+        flat = (op("Reshape", *check.outputs, [-1]) for check in checks)
+        nothings = [op("Slice", indices, [0], [0]) for indices in flat]
         waiting = op("Reshape", x, op("Concat", op("Shape", x), *nothings, axis=0))
         if x:
             waiting.type, waiting.shape = x.type, x.shape
@@ -50,7 +50,7 @@ def check_before_statistics(graph: ir.Graph) -> None:
     graph.sort()
 
 
-def _size(op: Editor, tensor: ir.Value | None, axis: int) -> Operand:
+def _size(op: Inserter, tensor: ir.Value | None, axis: int) -> Operand:
     """A constant where it is known, so that the check need not wait for the tensor."""
     known = tensor.shape[axis] if tensor and tensor.shape else None
     return known if isinstance(known, int) else op("Gather", op("Shape", tensor), axis)
@@ -60,19 +60,21 @@ def _name(value: ir.Value | None) -> str | None:
     return value.name if value else None
 
 
-def _as_int64(op: Editor, value: Operand) -> ir.Value:
+def _as_int64(op: Inserter, value: Operand) -> ir.Value:
     return op("Cast", value, to=ir.DataType.INT64.value)
 
 
-def _checked(op: Editor, indices: Operand, size: Operand, what: str) -> ir.Value:
+def _checked(op: Inserter, indices: Operand, size: Operand, what: str) -> ir.Value:
     """The same indices. ONNX Runtime's error quotes the node's name, so that says what is wrong."""
     indices = _as_int64(op, indices)
     beyond_the_start = op("Where", op("Less", indices, 0), op("Sub", -1, size), indices)
     every_index = op("Range", 0, size, 1)
-    return op("Gather", every_index, beyond_the_start, name=what + _COMPLAINT)
+    checked = op("Gather", every_index, beyond_the_start)
+    op.nodes[-1].name = what + _COMPLAINT
+    return checked
 
 
-def _checked_labels(op: Editor, scores: ir.Value | None, labels: Operand) -> ir.Value:
+def _checked_labels(op: Inserter, scores: ir.Value | None, labels: Operand) -> ir.Value:
     attributes = op.node.attributes
     ignored = attributes.get_int("ignore_index", _IGNORED_LABEL)
     attributes["ignore_index"] = ir.AttrInt64("ignore_index", ignored)

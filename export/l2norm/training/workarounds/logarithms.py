@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from l2norm.graph.differentiable.editing import Editor
+from l2norm.graph.building import Inserter
 from l2norm.graph.nodes import made_by
 from l2norm.training.workarounds.activations import sigmoid, softplus
 
@@ -22,7 +22,7 @@ _SATURATED = 20.0  # From this logit on, a float32 sigmoid is 1.
 def steady_logarithms(graph: ir.Graph) -> None:
     seen: set[ir.Value] = set()
     for node in [node for node in graph if made_by(node.outputs[0], "Log")]:
-        op, (probability,) = Editor(node), node.inputs
+        op, (probability,) = Inserter(node), node.inputs
         assert probability is not None
         is_floored = any(reader.op_type in ("Clip", "Max") for reader in node.successors())
         if not is_floored and (exact := _from_logit(op, probability)):
@@ -41,7 +41,7 @@ def steady_logarithms(graph: ir.Graph) -> None:
             op.become("Where", is_zero, -np.inf, finite)
 
 
-def _log(op: Editor, x: ir.Value) -> ir.Value:
+def _log(op: Inserter, x: ir.Value) -> ir.Value:
     """ONNX Runtime's Log takes a subnormal number for the smallest normal one."""
     lift = op("Where", op("Less", x, _SMALLEST_NORMAL), 2.0**24, 1.0)
     return op("Sub", op("Log", op("Mul", x, lift)), op("Log", lift))
@@ -51,7 +51,7 @@ def _is_bce_floor(node: ir.Node) -> bool:
     return node.op_type == "Max" and any(_holds(x, _BCE_FLOOR) for x in node.inputs if x)
 
 
-def _with_bounded_gradient(op: Editor, logarithm: ir.Value, probability: ir.Value) -> ir.Value:
+def _with_bounded_gradient(op: Inserter, logarithm: ir.Value, probability: ir.Value) -> ir.Value:
     """PyTorch's BCELoss takes the slope of the logarithm for 1e12 at most."""
     line = op("Div", probability, _BCE_EPSILON)
     is_tiny = op("Less", probability, _BCE_EPSILON)
@@ -60,13 +60,13 @@ def _with_bounded_gradient(op: Editor, logarithm: ir.Value, probability: ir.Valu
     return op("Where", is_tiny, op("Add", line, rest), logarithm)
 
 
-def _detached(op: Editor, x: ir.Value) -> ir.Value:
+def _detached(op: Inserter, x: ir.Value) -> ir.Value:
     """No gradient passes through an integer, and 30 bits after the point lose nothing here."""
     fixed = op("Cast", op("Mul", x, 2.0**30), to=ir.DataType.INT64)
     return op("Div", op("Cast", fixed, to=ir.DataType.FLOAT), 2.0**30)
 
 
-def _pytorchs_sigmoid(op: Editor, x: ir.Value | None) -> ir.Value:
+def _pytorchs_sigmoid(op: Inserter, x: ir.Value | None) -> ir.Value:
     """Its slope is p · (1 - p) of the rounded p, so that the rounding cancels in log(1 - p)."""
     rounded = _detached(op, exact := sigmoid(op, x))
     slope = op("Mul", rounded, op("Sub", 1.0, rounded))
@@ -75,7 +75,7 @@ def _pytorchs_sigmoid(op: Editor, x: ir.Value | None) -> ir.Value:
     return op("Where", op("Greater", x, 0.0), tangent, exact)
 
 
-def _from_logit(op: Editor, probability: ir.Value) -> ir.Value | None:
+def _from_logit(op: Inserter, probability: ir.Value) -> ir.Value | None:
     """-log(probability), if that is sigmoid(x) or 1 - sigmoid(x)."""
     if source := made_by(probability, "Sigmoid"):
         return softplus(op, op("Neg", *source.inputs))
@@ -86,7 +86,7 @@ def _from_logit(op: Editor, probability: ir.Value) -> ir.Value | None:
     return None
 
 
-def _from_exponents(op: Editor, total: ir.Value) -> ir.Value | None:
+def _from_exponents(op: Inserter, total: ir.Value) -> ir.Value | None:
     """log(total), if that is exp(a) + exp(b), as which PyTorch exports logaddexp."""
     terms = node.inputs if (node := made_by(total, "Add")) else ()
     exponents = [source.inputs[0] for term in terms if term and (source := made_by(term, "Exp"))]
@@ -109,7 +109,7 @@ def _sharpen_sigmoids(probability: ir.Value, seen: set[ir.Value]) -> None:
             continue
         seen.add(value)
         if node := made_by(value, "Sigmoid"):
-            op = Editor(node)
+            op = Inserter(node)
             op.become("Identity", _pytorchs_sigmoid(op, *node.inputs))
         elif node := made_by(value, *_ON_THE_WAY):
             pending.extend(node.inputs)
