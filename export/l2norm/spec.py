@@ -114,6 +114,12 @@ def named_epsilons(attributes: Attributes) -> dict[str, float]:
     return {n: getattr(attributes, n) for n in (*EPSILONS, *CLAMPS) if hasattr(attributes, n)}
 
 
+def describe_epsilons(attributes: Attributes) -> str:
+    """Those that are set, as text."""
+    epsilons = named_epsilons(attributes).items()
+    return " ".join(f"{name}={value:g}" for name, value in epsilons if value) or "no epsilon"
+
+
 def broadcast_shape(
     a: Sequence[Any], b: Sequence[Any], key: Callable[[Any], Any] = lambda size: size
 ) -> tuple[Any, ...]:

@@ -6,7 +6,14 @@ import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.errors import L2NormError
-from l2norm.graph.nodes import all_nodes, node_name, opset_imports, subgraphs, user_functions
+from l2norm.graph.nodes import (
+    all_nodes,
+    in_order,
+    node_name,
+    opset_imports,
+    subgraphs,
+    user_functions,
+)
 
 MAX_NODES = 2_000_000  # with a function's body counted once for each call
 MAX_NESTING = 24  # control-flow bodies and function calls inside one another
@@ -64,7 +71,7 @@ def _check_limits(model: ir.Model) -> None:
         return nodes, nesting
 
     callees = {
-        identifier: {node.op_identifier() for node in function.all_nodes()} & functions.keys()
+        identifier: {node.op_identifier() for node in in_order(function.graph)} & functions.keys()
         for identifier, function in functions.items()
     }
     try:

@@ -92,7 +92,7 @@ class Editor:
             names.update((output.name, None) for output in node.outputs)
 
     def _is_left_over(self, node: ir.Node) -> bool:
-        is_pure = node.domain in (*nodes.STANDARD_DOMAINS, spec.DOMAIN) or (
+        is_pure = node.domain in ("", spec.DOMAIN) or (
             node.op_identifier() in self._model.functions
         )
         return (

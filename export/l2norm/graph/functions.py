@@ -9,6 +9,7 @@ from l2norm.graph.building import Builder
 from l2norm.graph.fallback import STYLE, Expansion
 from l2norm.graph.nodes import (
     Names,
+    in_order,
     node_attributes,
     node_dtype,
     opset_imports,
@@ -81,7 +82,7 @@ def add_functions(model: ir.Model) -> None:
         function = _function(callers, standard_opset(model), prefix)
         model.functions[function.identifier()] = function
     for function in user_functions(model):
-        if any(node.domain == spec.DOMAIN for node in function.all_nodes()):
+        if any(node.domain == spec.DOMAIN for node in in_order(function.graph)):
             function.opset_imports[spec.DOMAIN] = spec.VERSION
         # onnx.reference needs a function to come after those that it calls.
         model.functions[function.identifier()] = model.functions.pop(function.identifier())

@@ -11,7 +11,6 @@ import onnx_ir as ir
 from l2norm import spec
 from l2norm.errors import L2NormError
 
-STANDARD_DOMAINS = ("", "ai.onnx")
 CASTS = frozenset({"Cast", "CastLike"})
 # These change a tensor's shape, but neither its values nor their order.
 RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
@@ -65,7 +64,7 @@ def has_references(node: ir.Node) -> bool:
 def made_by(value: ir.Value, *op_types: str) -> ir.Node | None:
     """The node that makes a value, if it is one of these standard operators."""
     node = value.producer()
-    return node if node and node.op_type in op_types and node.domain in STANDARD_DOMAINS else None
+    return node if node and node.op_type in op_types and not node.domain else None
 
 
 def origins(value: ir.Value | None, *op_types: str) -> list[ir.Value]:
@@ -79,7 +78,7 @@ def origins(value: ir.Value | None, *op_types: str) -> list[ir.Value]:
 
 def reads_only_shape(node: ir.Node) -> bool:
     """Whether any tensor of the same shape would serve as the node's input."""
-    return node.op_type in ("Shape", "Size") and node.domain in STANDARD_DOMAINS
+    return node.op_type in ("Shape", "Size") and not node.domain
 
 
 def reads_contents(node: ir.Node, position: int) -> bool:
@@ -130,7 +129,10 @@ def top_graphs(model: ir.Model) -> list[ir.Graph]:
 
 
 def in_order(graph: ir.Graph) -> Iterator[ir.Node]:
-    """A graph's nodes, each followed by those of its bodies."""
+    """A graph's nodes, each followed by those of its bodies.
+
+    `Graph.all_nodes` fails in a function that takes a body from its call.
+    """
     for node in graph:
         yield node
         for body in subgraphs(node):
@@ -148,6 +150,13 @@ def all_graphs(model: ir.Model) -> list[ir.Graph]:
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
     """Every node outside our fallbacks."""
     return (node for graph in top_graphs(model) for node in in_order(graph))
+
+
+def all_values(model: ir.Model) -> Iterator[ir.Value]:
+    """Every input, initializer and result outside our fallbacks."""
+    for graph in all_graphs(model):
+        yield from (*graph.inputs, *graph.initializers.values())
+        yield from (value for node in graph for value in node.outputs)
 
 
 def our_nodes(model: ir.Model) -> list[ir.Node]:
@@ -183,11 +192,8 @@ class Names:
 
     def __init__(self, model: ir.Model) -> None:
         self._count = 0
-        self._taken: set[str | None] = set()
-        for graph in all_graphs(model):
-            self._taken.update(graph.initializers, (value.name for value in graph.inputs))
-            for node in graph:
-                self._taken.update((node.name, *(value.name for value in node.outputs)))
+        self._taken = {node.name for node in all_nodes(model)}
+        self._taken.update(value.name for value in all_values(model))
 
     def fresh(self, stem: str) -> str:
         """A name that begins with the stem."""

@@ -8,7 +8,7 @@ from onnx_ir.passes.common import InlinePass
 
 from l2norm import spec
 from l2norm.errors import L2NormError
-from l2norm.graph.nodes import all_nodes, opset_imports
+from l2norm.graph.nodes import all_nodes, in_order, opset_imports, user_functions
 from l2norm.graph.upgrade import Upgrader
 
 MIN_OPSET = 13  # the oldest in which we write standard operators
@@ -32,9 +32,7 @@ def allow_functions(model: ir.Model) -> None:
     """Raise the IR version to one that has local functions."""
     if model.ir_version < 4:
         # IR 3 had to list weights as inputs. From IR 4 on, that would make them overridable.
-        inputs = [value for value in model.graph.inputs if not value.is_initializer()]
-        model.graph.inputs.clear()
-        model.graph.inputs.extend(inputs)
+        model.graph.inputs[:] = [x for x in model.graph.inputs if not x.is_initializer()]
     model.ir_version = max(model.ir_version, _FUNCTION_IR_VERSION)
 
 
@@ -52,13 +50,13 @@ def without_calls(model: ir.Model) -> ir.Model:
 
     @cache
     def holds_ours(function: ir.Function) -> bool:
-        nodes = list(function.all_nodes())
+        nodes = list(in_order(function.graph))
         callees = (model.functions.get(node.op_identifier()) for node in nodes)
         return any(node.domain == spec.DOMAIN for node in nodes) or any(
             holds_ours(callee) for callee in callees if callee is not None
         )
 
-    if any(node.domain == spec.DOMAIN for f in model.functions.values() for node in f.all_nodes()):
+    if any(node.domain == spec.DOMAIN for f in user_functions(model) for node in in_order(f.graph)):
         inline(model, holds_ours)
         for never_called in list(filter(holds_ours, model.functions.values())):
             del model.functions[never_called.identifier()]

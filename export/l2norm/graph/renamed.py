@@ -6,7 +6,7 @@ No kernel has such a name, so the node is a call of an ordinary function until i
 import onnx_ir as ir
 
 from l2norm import spec
-from l2norm.graph.nodes import opset_imports
+from l2norm.graph.nodes import in_order, opset_imports
 
 _DOMAIN = f"{spec.DOMAIN}.renamed"
 
@@ -26,7 +26,7 @@ def _operator(function: ir.Function) -> str | None:
 def _calls(model: ir.Model) -> list[tuple[ir.Node, str]]:
     names = {key: name for key, f in model.functions.items() if (name := _operator(f))}
     scopes = [model.graph, *(f.graph for f in model.functions.values())] if names else []
-    nodes = (node for scope in scopes for node in scope.all_nodes())
+    nodes = (node for scope in scopes for node in in_order(scope))
     return [(node, names[node.op_identifier()]) for node in nodes if node.op_identifier() in names]
 
 

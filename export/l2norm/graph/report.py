@@ -48,9 +48,7 @@ class Site:
     @property
     def epsilons(self) -> str:
         """The epsilons that are set, as text."""
-        names = (*spec.EPSILONS, "min_product")
-        values = ((name, getattr(self.attributes, name, 0)) for name in names)
-        return " ".join(f"{name}={value:g}" for name, value in values if value) or "no epsilon"
+        return spec.describe_epsilons(self.attributes)
 
     def __str__(self) -> str:
         details = f"{self.op} {self.dtype} axes={list(self.attributes.axes)} {self.epsilons}"

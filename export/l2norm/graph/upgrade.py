@@ -15,7 +15,7 @@ import onnx_ir as ir
 from l2norm.errors import L2NormError
 from l2norm.graph.building import Inserter, Operand
 from l2norm.graph.match.facts import Facts
-from l2norm.graph.nodes import STANDARD_DOMAINS, Names, node_name
+from l2norm.graph.nodes import Names, node_name
 
 # Before these opsets, they meant something else with the same attributes.
 _REDEFINED = {"Concat": 4, "GRU": 3, "PRelu": 7, "Split": 2, "Tile": 6}
@@ -50,7 +50,7 @@ class Upgrader:
 
     def upgrade(self, node: ir.Node) -> None:
         """Change the node in place. Its outputs keep their names."""
-        if node.domain not in STANDARD_DOMAINS:
+        if node.domain:
             return
         if self._opset < 7:
             self._from_first_releases(node)

@@ -1,6 +1,5 @@
 """One graph of an exported step, in a session that checks the batches that it is given."""
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,8 +18,6 @@ if TYPE_CHECKING:
     import onnxruntime
 
 _STOP_SPINNING = "session.force_spinning_stop"
-# A node that checks the batch is named for its cause, which is all that the user needs.
-_FAILED_CHECK = re.compile(r"Name:'check \d+: (.*?)' Status Message")
 
 
 def _session(
@@ -70,7 +67,7 @@ class Graph:
         try:
             results = self._session.run(self._outputs, feeds)
         except Exception as error:
-            check = _FAILED_CHECK.search(str(error))
+            check = step_format.FAILED_CHECK.search(str(error))
             cause = check[1] if check else error
             raise L2NormError(f"ONNX Runtime cannot run this batch: {cause}") from error
         return dict(zip(self._outputs, results, strict=True))

@@ -1,5 +1,7 @@
 """The names in the folder that `export_step` writes and `Trainer` reads. Users keep these files."""
 
+import re
+
 VERSION = 2
 
 GRADIENT_MODEL = "gradient_model.onnx"  # (batch, state) -> (loss, gradients, changed buffers)
@@ -25,6 +27,9 @@ GRADIENT = "gradient/"
 # In each file, that of the frozen weights. Graphs have it in their metadata, in hexadecimal.
 FINGERPRINT = "l2norm_fingerprint"
 FROZEN_FILES = f"frozen_{'[0-9a-f]' * 16}.npz"
+
+# A node that checks the batch is named for its cause, and ONNX Runtime's error quotes that name.
+FAILED_CHECK = re.compile(r"Name:'check \d+: (.*?)' Status Message")
 
 
 def hexadecimal(fingerprint: int) -> str:

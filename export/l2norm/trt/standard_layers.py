@@ -75,28 +75,23 @@ class StandardLayers(Expansion):
             dx = op("Mul", op("Mul", dx, root), root)
         return [dx] if scale is None else [dx, self._sum_like(op("Mul", dy, y), scale)]
 
-    def _cosine(self, a: ir.Value, b: ir.Value) -> list[ir.Value]:
+    def _cosine_with_axes(self, a: ir.Value, b: ir.Value) -> ir.Value:
         op = self._op
-        if Style.RANKS_AGREE not in self._style:
-            a, b = self._with_rank_of(a, b), self._with_rank_of(b, a)
         left, right = self._measure(a), self._measure(b)
         total = self._sum(op("Mul", self._over(a, left.unit), self._over(b, right.unit)))
         cosine = op("Div", op("Div", total, left.denominator), right.denominator)
-        cosine = self._clamped(cosine, left, right, align=lambda rows: rows)
-        return [
-            cosine if self._attributes["keepdims"].value else op("Squeeze", cosine, self._axes())
-        ]
+        return self._clamped(cosine, left, right, align=lambda rows: rows)
 
     def _pairwise(self, a: ir.Value, b: ir.Value) -> list[ir.Value]:
         left, right = self._measure(a), self._measure(b)
         # The rows are normalised first, so that a float16 build's product stays in range.
         cosine = self._matmul(self._normalised(a, left), self._normalised(b, right))
-        return [self._clamped(cosine, left, right, self._as_row)]
+        return [self._in_range(self._clamped(cosine, left, right, self._as_row))]
 
     def _clamped(
         self, cosine: ir.Value, left: _Row, right: _Row, align: Callable[[ir.Value], ir.Value]
     ) -> ir.Value:
-        """With min_product, and within [-1, 1]. `align` lays B's rows out as in `cosine`."""
+        """With min_product. `align` lays B's rows out as in `cosine`."""
         op = self._op
         if self._is_used("min_product"):
             # Compared as square roots, which stay in range.
@@ -106,7 +101,7 @@ class StandardLayers(Expansion):
             least = op("Sqrt", self._epsilon("min_product"))
             share = op("Where", op("Less", root, least), op("Div", root, least), self._real(1.0))
             cosine = op("Mul", op("Mul", cosine, share), share)
-        return self._in_range(cosine)
+        return cosine
 
     def _in_range(self, cosine: ir.Value) -> ir.Value:
         """A GPU's Clip may drop a NaN."""

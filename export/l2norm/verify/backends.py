@@ -10,6 +10,7 @@ from l2norm.errors import L2NormError, needs_extra
 from l2norm.graph import load_model
 from l2norm.inputs import Feeds
 from l2norm.native import cuda
+from l2norm.ort.providers import CPU, CUDA
 
 with needs_extra("cpu"):
     import onnxruntime
@@ -28,7 +29,6 @@ Run = Callable[[Feeds], Any]
 Backend = Callable[[Path, Feeds], Run]
 
 STOCK = "ONNX Runtime, fallback"
-_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4  # Errors come back as exceptions, and need not be logged as well.
 
 
@@ -40,12 +40,12 @@ def _onnx_runtime(open_session: Callable[..., Any], provider: str, path: Path, _
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     # TF32 would put the matrix products of a GPU beyond float32's tolerance.
-    providers = [(_CUDA, {"use_tf32": 0}), _CPU] if provider == _CUDA else [_CPU]
+    providers = [(CUDA, {"use_tf32": 0}), CPU] if provider == CUDA else [CPU]
     return partial(open_session(str(path), options, providers=providers).run, None)
 
 
-stock: Backend = partial(_onnx_runtime, onnxruntime.InferenceSession, _CPU)
-cpu_kernel: Backend = partial(_onnx_runtime, ort.session, _CPU)
+stock: Backend = partial(_onnx_runtime, onnxruntime.InferenceSession, CPU)
+cpu_kernel: Backend = partial(_onnx_runtime, ort.session, CPU)
 
 
 def _tensorrt(plugin: bool, path: Path, example: Feeds) -> Run:
@@ -68,7 +68,7 @@ def at_hand() -> tuple[dict[str, Backend], dict[str, str]]:
     candidates: dict[str, tuple[Backend, str | None]] = {
         "ONNX Runtime, CPU kernel": (cpu_kernel, None),
         STOCK: (stock, None),
-        "ONNX Runtime, CUDA kernel": (partial(_onnx_runtime, ort.session, _CUDA), _why_no_cuda()),
+        "ONNX Runtime, CUDA kernel": (partial(_onnx_runtime, ort.session, CUDA), _why_no_cuda()),
         "TensorRT": (partial(_tensorrt, True), trt.why_unavailable()),
         "TensorRT, standard layers": (partial(_tensorrt, False), trt.why_unavailable(plugin=False)),
     }
@@ -79,6 +79,6 @@ def at_hand() -> tuple[dict[str, Backend], dict[str, str]]:
 
 
 def _why_no_cuda() -> str | None:
-    if _CUDA not in onnxruntime.get_available_providers():
+    if CUDA not in onnxruntime.get_available_providers():
         return "this ONNX Runtime has no CUDA provider"
     return cuda.why_unavailable()

@@ -18,12 +18,11 @@ from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.graph import save_model
 from l2norm.graph.building import Builder
-from l2norm.graph.nodes import all_nodes, node_name, our_nodes, subgraphs
-from l2norm.graph.opset import FUNCTION_OPSET, raise_opset
+from l2norm.graph.nodes import all_nodes, all_values, node_name, our_nodes, subgraphs
+from l2norm.graph.opset import FUNCTION_OPSET, allow_functions, raise_opset
 from l2norm.graph.tensors import external_like, is_weight
-from l2norm.inputs import required_inputs
 from l2norm.verify.backends import cpu_kernel
-from l2norm.verify.widening import all_values, widen
+from l2norm.verify.widening import widen
 
 _DEPTH = "l2norm.depth"
 # ONNX's converter raises RuntimeError from its assertions, and infers shapes before it starts.
@@ -50,9 +49,7 @@ def flatten(model: ir.Model, opset: int = 0) -> ir.Model:
             raise_opset(model, min(opset, FUNCTION_OPSET))  # ONNX's converter errs below that.
             if opset > FUNCTION_OPSET:
                 model.graph = _in_opset(model, opset)
-    if model.ir_version < 4:  # Such a file lists its weights as inputs, though none can be fed.
-        model.graph.inputs[:] = list(required_inputs(model).values())
-        model.ir_version = 4
+    allow_functions(model)
     common.CommonSubexpressionEliminationPass()(model)
     if not all(value.dtype for node in our_nodes(model) for value in node.inputs if value):
         common.ShapeInferencePass(check_type=False, strict_mode=False)(model)

@@ -31,11 +31,6 @@ Function = Callable[[list[np.ndarray]], np.ndarray]
 Sizes = tuple[float, ...]  # the largest value of each operand
 
 
-def describe(attributes: spec.Attributes) -> str:
-    epsilons = spec.named_epsilons(attributes).items()
-    return " ".join(f"{name}={value:g}" for name, value in epsilons if value) or "no epsilon"
-
-
 @dataclass(frozen=True)
 class Rows:
     """Tensors that show what a normalisation or a dot product computes."""
@@ -154,8 +149,8 @@ class Probe:
         tensors = " with ".join(f"{dtype.numpy()}{shape}" for dtype, shape in operands)
         pairs = "all pairs of " if self.node.op_type == spec.PAIRWISE else ""
         scale = "".join(f", scale {list(scale.shape)}" for scale in self._scale)
-        axes = list(self.attributes.axes)
-        return f"{pairs}{tensors} axes {axes}, {describe(self.attributes)}{scale}"
+        axes, epsilons = list(self.attributes.axes), spec.describe_epsilons(self.attributes)
+        return f"{pairs}{tensors} axes {axes}, {epsilons}{scale}"
 
     def check(self, name: str, backend: Backend, scratch: Path) -> Check:
         """Against the exact result, with the fallback function that the model carries."""

@@ -10,12 +10,13 @@ import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.graph.nodes import all_nodes, our_nodes, reads_only_shape
+from l2norm.spec import describe_epsilons
 from l2norm.verify.backends import RUN_ERRORS
 from l2norm.verify.counterparts import Candidate, Part
 from l2norm.verify.excerpts import cut, start
 from l2norm.verify.measure import WORST
 from l2norm.verify.pairing import Pair, Pairing
-from l2norm.verify.probes import LARGEST_OF_TWO, Function, Probe, Rows, Sizes, describe
+from l2norm.verify.probes import LARGEST_OF_TWO, Function, Probe, Rows, Sizes
 from l2norm.verify.results import Check
 from l2norm.verify.sampling import Sampler
 from l2norm.verify.widening import FLOAT, FLOAT16, narrowest, rounding_error, types_in
@@ -97,7 +98,8 @@ def _compare(
             error, sizes = rows.worst(_function(ours, pair.ours, {}, named), expected, cases)
         except RUN_ERRORS as failure:  # Such as a scale that does not fit wrong axes.
             return node_check(candidate.node, WORST, limit, str(failure))
-        what = "; ".join(f"axes {list(a.axes)}, {describe(a)}" for a in attributes) or "its result"
+        nodes = (f"axes {list(a.axes)}, {describe_epsilons(a)}" for a in attributes)
+        what = "; ".join(nodes) or "its result"
         how = "another shape, sign or a NaN" if error == WORST else "off"
         detail = f"{what}: {how} on values to {' and '.join(f'{size:.1g}' for size in sizes)}"
         return node_check(candidate.node, error, limit, detail if error > limit else "")
@@ -108,8 +110,8 @@ def _compare(
     remnants = list(product(*(_remnants(probe, narrowest(types)) for probe in probes)))
     for remnant in islice(remnants, 1, None):
         if (second := check(remnant, cases)).verdict == "agrees":
-            lost = f"the original lost {describe(true[0])}"
-            return replace(second, detail=f"{lost}, leaving {describe(remnant[0])}")
+            lost = f"the original lost {describe_epsilons(true[0])}"
+            return replace(second, detail=f"{lost}, leaving {describe_epsilons(remnant[0])}")
     if candidate.is_dot and all(_is_recorded(probe, "min_norm") for probe in probes):
         # Far from where it starts to act, a clamp on the product is one of its root on each norm.
         has_table = len(candidate.sides) == 1  # whose rows cannot be made tiny

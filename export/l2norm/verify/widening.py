@@ -1,6 +1,6 @@
 """16-bit tensors as float32, which ONNX Runtime can always run and NumPy can always hold."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import ml_dtypes
 import numpy as np
@@ -8,18 +8,12 @@ import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
 from l2norm.graph.building import Builder
-from l2norm.graph.nodes import all_graphs, all_nodes
+from l2norm.graph.nodes import all_nodes, all_values
 from l2norm.graph.tensors import read_array
 from l2norm.inputs import required_inputs
 
 FLOAT, FLOAT16, BFLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_type")
-
-
-def all_values(model: ir.Model) -> Iterator[ir.Value]:
-    for graph in all_graphs(model):
-        yield from (*graph.inputs, *graph.initializers.values())
-        yield from (value for node in graph for value in node.outputs)
 
 
 def types_in(model: ir.Model) -> set[int | None]:

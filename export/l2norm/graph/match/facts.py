@@ -22,7 +22,7 @@ import onnx_ir as ir
 from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.graph.match import constants
-from l2norm.graph.nodes import STANDARD_DOMAINS, attributes_from, naming
+from l2norm.graph.nodes import attributes_from, naming
 from l2norm.graph.tensors import read_array
 
 # Equal names are equal sizes. A size with no name gets one that starts with "#", and a size that
@@ -252,7 +252,7 @@ class Facts:
                     dtype = ir.DataType(spec.cosine_type(dtype, other))
             for output, shape in zip(node.outputs, shapes, strict=True):
                 self.add_input(output, dtype, shape, inputs)
-        elif node.domain not in STANDARD_DOMAINS:
+        elif node.domain:
             return
         elif node.op_type == "Constant":
             self._add_constant(node.outputs[0], attributes)

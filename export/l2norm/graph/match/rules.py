@@ -21,7 +21,7 @@ from l2norm.graph.match.layout import Layout
 from l2norm.graph.match.norms import MEAN, TEST_MISUSED, Flawed, Form, Norm, Power, Threshold, View
 from l2norm.graph.match.reasons import MismatchError, fixable, other_order
 from l2norm.graph.match.tables import root_of
-from l2norm.graph.nodes import CASTS, MOVES, RESHAPES, STANDARD_DOMAINS, made_by, reads_contents
+from l2norm.graph.nodes import CASTS, MOVES, RESHAPES, made_by, reads_contents
 
 FLOAT_TYPES = frozenset(map(ir.DataType, spec.TYPES.values()))
 REDUCTIONS = frozenset(
@@ -118,7 +118,7 @@ class Tracer:
                     or reader.outputs[0] in seen
                 ):
                     continue
-                if reader.outputs[0] not in self.forms and reader.domain in STANDARD_DOMAINS:
+                if reader.outputs[0] not in self.forms and not reader.domain:
                     return True
                 seen.add(reader.outputs[0])
                 values += [reader.outputs[0]] if reader.outputs[0] in self.forms else []

@@ -18,7 +18,7 @@ from l2norm.graph.match.lookout import Lookout
 from l2norm.graph.match.matcher import Matcher
 from l2norm.graph.match.rules import Step, Tracer
 from l2norm.graph.match.scales import Match
-from l2norm.graph.nodes import CASTS, STANDARD_DOMAINS, node_name, subgraphs
+from l2norm.graph.nodes import CASTS, node_name, subgraphs
 from l2norm.graph.opset import standard_opset
 
 INPUT_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
@@ -149,7 +149,7 @@ class Survey:
         match, operator = None, (node.domain, node.op_type)
         if operator == (spec.DOMAIN, spec.FORWARD):
             self._matcher.note_existing(node, attributes)
-        elif node.domain in STANDARD_DOMAINS or operator == ("ai.onnx.ml", "Normalizer"):
+        elif not node.domain or operator == ("ai.onnx.ml", "Normalizer"):
             op_type = "Identity" if self.facts.is_copy(node) else node.op_type
             step = Step(op_type, node.inputs, attributes, node.outputs[0])
             match = self._matcher.match(node, step)
@@ -175,7 +175,7 @@ class Survey:
             self.facts.add_input(value, dtype)
 
     def _bind_outputs(self, node: ir.Node, bodies: Sequence[ir.Graph]) -> None:
-        if node.op_type not in _CONTROL_FLOW or node.domain not in STANDARD_DOMAINS:
+        if node.op_type not in _CONTROL_FLOW or node.domain:
             return
         for position, output in enumerate(node.outputs, start=_CONTROL_FLOW[node.op_type]):
             first, *others = (self.facts[body.outputs[position]] for body in bodies)

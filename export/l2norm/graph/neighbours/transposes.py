@@ -15,7 +15,6 @@ from l2norm.graph.fallback import STYLE, Style, style_of
 from l2norm.graph.match.facts import Facts
 from l2norm.graph.nodes import (
     CASTS,
-    STANDARD_DOMAINS,
     Names,
     has_references,
     in_order,
@@ -79,7 +78,7 @@ def _orders(nodes: Sequence[ir.Node], facts: Facts) -> dict[ir.Value | None, Ord
             found = {tuple(earlier[axis] for axis in perm)}
         elif _is_normalisation(node):
             found = {orders.get(node.inputs[0], ())}
-        elif node.op_type in _ANY_LAYOUT and node.domain in STANDARD_DOMAINS:
+        elif node.op_type in _ANY_LAYOUT and not node.domain:
             found = {orders.get(value, ()) for value in node.inputs if has_layout(value)}
         if len(found) == 1 and list(order := found.pop()) != sorted(order):
             ranked = (y for y in node.outputs if len(facts[y].shape or order) == len(order))

@@ -13,7 +13,8 @@ from torch import Tensor, fx
 
 from l2norm import ort
 from l2norm.errors import L2NormError
-from l2norm.training.step import batch_checks, translation
+from l2norm.training import step_format
+from l2norm.training.step import translation
 from l2norm.training.step.signature import Signature, Tensors
 
 Reference = Callable[[Tensors], Tensors]  # from a graph's inputs to what its outputs should be
@@ -114,7 +115,7 @@ class Comparison:
         except L2NormError:
             raise
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
-            if check := batch_checks.NAME.search(text := str(error)):
+            if check := step_format.FAILED_CHECK.search(text := str(error)):
                 raise _RejectedError(f"the step rejects the example batch: {check[1]}") from error
             place = next(filter(None, map(self._places.get, re.findall(r"\w+", text))), "")
             advice = "export the model in float32" if "NOT_IMPLEMENTED" in text else ""

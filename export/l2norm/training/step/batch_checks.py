@@ -5,7 +5,6 @@ node's name. So each check looks up the number of wrong elements in a table that
 and is named for its cause. Whatever adds that zero to itself has to wait for the check.
 """
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,7 +20,6 @@ from l2norm.torch import internals
 
 op: Any = opset18  # Its annotations describe eager tensors, not a graph's values.
 Arguments = dict[str, Any]
-NAME = re.compile(r"Name:'check \d+: (.*?)' Status")  # in ONNX Runtime's error
 
 
 @torch.library.custom_op("l2norm::zero_unless", mutates_args=())

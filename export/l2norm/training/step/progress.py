@@ -8,13 +8,15 @@ from contextlib import contextmanager, nullcontext
 
 
 @contextmanager
-def _muted(logger: logging.Logger) -> Iterator[None]:
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+def muted(name: str, level: int) -> Iterator[None]:
+    """The logger of that name meanwhile passes on only what has this level or a higher one."""
+    logger = logging.getLogger(name)
+    before = logger.level
+    logger.setLevel(level)
     try:
         yield
     finally:
-        logger.setLevel(level)
+        logger.setLevel(before)
 
 
 @contextmanager
@@ -31,6 +33,6 @@ def stages() -> Iterator[Callable[[str], None]]:
     console = Console(stderr=True)
     progress = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     # It warns of details of PyTorch's translations, which no user can change.
-    with _muted(logging.getLogger("onnx_ir")), progress if is_terminal else nullcontext():
+    with muted("onnx_ir", logging.ERROR), progress if is_terminal else nullcontext():
         task = progress.add_task("")
         yield lambda stage: progress.update(task, description=stage, refresh=is_terminal)

@@ -22,9 +22,10 @@ from torch.overrides import TorchFunctionMode
 from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.exporter import weights
+from l2norm.exporter.training.watching import Watcher, float_tensors
 from l2norm.graph import Refusal, fuse_model, our_nodes, read_attributes
 from l2norm.torch import internals, ops
-from l2norm.torch.internals import tree_leaves, tree_map_only, version
+from l2norm.torch.internals import tree_map_only, version
 from l2norm.training.step import spelled_out
 from l2norm.training.step.all_pairs import AllPairs
 
@@ -38,11 +39,6 @@ _OURS = "_NormalizeBackward"
 _DETACHING = {Tensor.detach, torch.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
 
 
-def _floats(*trees: Any) -> list[Tensor]:
-    leaves = tree_leaves(trees)
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
-
-
 @dataclass
 class Plan:
     functions: list[Any] = field(default_factory=list)  # what the first trace called
@@ -53,17 +49,15 @@ class Plan:
     notes: list[str] = field(default_factory=list)
 
 
-class RootFinder(TorchFunctionMode):
+class RootFinder(Watcher):
     """Watches a plain run. A model that takes no root needs no first trace."""
 
     found = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
+    def see(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
         is_whole_power = "pow" in name and isinstance(args[-1], int) if args else False
         if _ROOTS.search(name) and not is_whole_power:
             self.found = True
-        return func(*args, **kwargs or {})
 
 
 class _NumberedCalls(TorchFunctionMode):
@@ -78,7 +72,7 @@ class _NumberedCalls(TorchFunctionMode):
         self.call += 1
         run = self._replacements.get(func, func)
         args, kwargs = tree_map_only(Tensor, self.seen_as, (args, kwargs or {}))
-        return self.handle(func, lambda: run(*args, **kwargs), _floats(args, kwargs))
+        return self.handle(func, lambda: run(*args, **kwargs), float_tensors((args, kwargs)))
 
     def seen_as(self, tensor: Tensor) -> Tensor:
         return tensor

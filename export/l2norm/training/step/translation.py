@@ -17,9 +17,11 @@ from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as kinds
 
 from l2norm.errors import L2NormError, first_cause
+from l2norm.graph.nodes import all_values
 from l2norm.ort.oldest import MAX_IR_VERSION
 from l2norm.torch import internals, onnx_translations
 from l2norm.training.step import batch_checks, casts, data_sizes, linear
+from l2norm.training.step.progress import muted
 
 PLACE = "place"  # the key in a node's `meta` of the model's line
 _OPSET = 20
@@ -58,25 +60,17 @@ def translate(graph: fx.GraphModule) -> ir.Model:
         model.graph.register_initializer(value)
     casts.simplify(model.graph)
     _drop_identities(model.graph)
-    _forget_pytorch(model.graph)
+    _forget_pytorch(model)
     return model
 
 
 @contextmanager
 def _silence() -> Iterator[None]:
     """The exporter warns of its own details, which no user can change."""
-    logger = logging.getLogger("torch")
-    loggers = [logger, logger.getChild("onnx")]
-    levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
+    level = logging.CRITICAL
+    with warnings.catch_warnings(), muted("torch", level), muted("torch.onnx", level):
         warnings.simplefilter("ignore")
-        for logger in loggers:
-            logger.setLevel(logging.CRITICAL)
-        try:
-            yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+        yield
 
 
 def _as_program(graph: fx.GraphModule) -> ExportedProgram:
@@ -153,17 +147,13 @@ def _drop_identities(graph: ir.Graph) -> None:
             graph.remove(node, safe=True)
 
 
-def _forget_pytorch(graph: ir.Graph) -> None:
-    graph.metadata_props.clear()
-    for node in graph.all_nodes():
+def _forget_pytorch(model: ir.Model) -> None:
+    model.graph.metadata_props.clear()
+    for node in model.graph.all_nodes():
         node.meta[PLACE] = _place(node.meta.pop("node", None))
         node.metadata_props.clear()
-    for value in (*graph.inputs, *graph.initializers.values(), *_results_in(graph)):
+    for value in all_values(model):
         value.metadata_props.clear()
-
-
-def _results_in(graph: ir.Graph) -> list[ir.Value]:
-    return [value for node in graph for value in node.outputs]
 
 
 def name(
@@ -177,7 +167,7 @@ def name(
 
     passes.OutputFixPass()(model)  # Each output needs a value of its own.
     graph = model.graph
-    for value in (*graph.inputs, *_results_in(graph)):
+    for value in all_values(model):
         if value.shape and not value.shape.is_static():
             value.shape = ir.Shape(
                 [dim if isinstance(dim, int) else spelled(str(dim)) for dim in value.shape]
