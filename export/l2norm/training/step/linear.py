@@ -1,6 +1,7 @@
 """A linear layer that no gradient passes, as the MatMul and Add of a stock export.
 
-Traced as usual it is a Gemm between two reshapes, which ONNX Runtime fuses with nothing.
+Traced as usual, an input that is not contiguous would get a copy of the weight for each item of
+the batch. Any other would be a Gemm between two reshapes.
 """
 
 from collections.abc import Callable
