@@ -10,8 +10,16 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from l2norm import spec
 from l2norm.graph import Report, our_nodes, read_attributes
-from l2norm.graph.building import Inserter, Operand
-from l2norm.graph.nodes import CASTS, RESHAPES, Names, all_nodes, made_by, origins
+from l2norm.graph.nodes import (
+    CASTS,
+    RESHAPES,
+    Inserter,
+    Names,
+    Operand,
+    all_nodes,
+    made_by,
+    origins,
+)
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _SMALLEST_HALF = float(np.finfo(np.float16).smallest_subnormal)

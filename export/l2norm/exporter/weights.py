@@ -5,7 +5,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from l2norm.graph.building import Builder
+from l2norm.graph.nodes import Builder
 
 Held = dict[ir.Value, ir.TensorProtocol]
 

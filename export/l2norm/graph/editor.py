@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.graph import nodes
-from l2norm.graph.building import Inserter
 from l2norm.graph.match.dots import Operand
 from l2norm.graph.match.facts import Facts
+from l2norm.graph.nodes import Inserter
 
 
 class Editor:

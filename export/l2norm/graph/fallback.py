@@ -19,8 +19,7 @@ import onnx_ir as ir
 
 from l2norm import spec
 from l2norm.errors import L2NormError
-from l2norm.graph.building import Builder
-from l2norm.graph.nodes import RESHAPES, node_dtype, origins
+from l2norm.graph.nodes import RESHAPES, Builder, node_dtype, origins
 
 STYLE = "fallback_style"  # the attribute that holds a node's Style
 _AXES_INPUT_OPSET = 18

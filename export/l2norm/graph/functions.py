@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from l2norm import spec
-from l2norm.graph.building import Builder
 from l2norm.graph.fallback import STYLE, Expansion
 from l2norm.graph.nodes import (
+    Builder,
     Names,
     in_order,
     node_attributes,

@@ -7,7 +7,6 @@ import onnx
 import onnx_ir as ir
 
 from l2norm import spec
-from l2norm.graph.building import Inserter
 from l2norm.graph.checks import check_model
 from l2norm.graph.fallback import Expansion
 from l2norm.graph.functions import complete_attributes, remove_functions
@@ -15,6 +14,7 @@ from l2norm.graph.fusion import fuse_model
 from l2norm.graph.lp_normalization import LpNormalization, dropped_epsilons, obstacle
 from l2norm.graph.neighbours import second_readers
 from l2norm.graph.nodes import (
+    Inserter,
     Names,
     all_graphs,
     has_references,

@@ -13,9 +13,8 @@ import onnx
 import onnx_ir as ir
 
 from l2norm.errors import L2NormError
-from l2norm.graph.building import Inserter, Operand
 from l2norm.graph.match.facts import Facts
-from l2norm.graph.nodes import Names, node_name
+from l2norm.graph.nodes import Inserter, Names, Operand, node_name
 
 # Before these opsets, they meant something else with the same attributes.
 _REDEFINED = {"Concat": 4, "GRU": 3, "PRelu": 7, "Split": 2, "Tile": 6}

@@ -17,10 +17,10 @@ from onnx_ir.passes import common
 from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.graph import save_model
-from l2norm.graph.building import Builder
-from l2norm.graph.nodes import all_nodes, all_values, node_name, our_nodes, subgraphs
-from l2norm.graph.opset import FUNCTION_OPSET, allow_functions, raise_opset
+from l2norm.graph.nodes import Builder, all_nodes, all_values, node_name, our_nodes, subgraphs
+from l2norm.graph.opset import FUNCTION_OPSET, raise_opset
 from l2norm.graph.tensors import external_like, is_weight
+from l2norm.inputs import required_inputs
 from l2norm.verify.backends import cpu_kernel
 from l2norm.verify.widening import widen
 
@@ -49,7 +49,9 @@ def flatten(model: ir.Model, opset: int = 0) -> ir.Model:
             raise_opset(model, min(opset, FUNCTION_OPSET))  # ONNX's converter errs below that.
             if opset > FUNCTION_OPSET:
                 model.graph = _in_opset(model, opset)
-    allow_functions(model)
+    if model.ir_version < 4:  # Such a file lists its weights as inputs, though none can be fed.
+        model.graph.inputs[:] = list(required_inputs(model).values())
+        model.ir_version = 4
     common.CommonSubexpressionEliminationPass()(model)
     if not all(value.dtype for node in our_nodes(model) for value in node.inputs if value):
         common.ShapeInferencePass(check_type=False, strict_mode=False)(model)

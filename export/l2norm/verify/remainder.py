@@ -14,8 +14,7 @@ from onnx_ir.passes.common import (
 )
 
 from l2norm import spec
-from l2norm.graph.building import Builder
-from l2norm.graph.nodes import all_graphs
+from l2norm.graph.nodes import Builder, all_graphs
 from l2norm.graph.tensors import read_array
 from l2norm.verify.backends import RUN_ERRORS
 from l2norm.verify.counterparts import FORWARD

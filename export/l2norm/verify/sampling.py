@@ -10,8 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from l2norm.errors import L2NormError
-from l2norm.graph.building import Builder
-from l2norm.graph.nodes import all_nodes, subgraphs
+from l2norm.graph.nodes import Builder, all_nodes, subgraphs
 from l2norm.inputs import Feeds, generate, in_order_of, required_inputs
 from l2norm.verify.backends import RUN_ERRORS
 from l2norm.verify.excerpts import ancestry, cut, reads, start

@@ -7,8 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
-from l2norm.graph.building import Builder
-from l2norm.graph.nodes import all_nodes, all_values
+from l2norm.graph.nodes import Builder, all_nodes, all_values
 from l2norm.graph.tensors import read_array
 from l2norm.inputs import required_inputs
 

@@ -6,8 +6,7 @@ A trainable export gets these, and so does any other model that `generate_artifa
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
-from l2norm.graph.building import Inserter
-from l2norm.graph.nodes import CASTS, name_outputs, origins
+from l2norm.graph.nodes import CASTS, Inserter, name_outputs, origins
 
 # The key in `meta` of a BatchNormalization that is to use the batch's statistics.
 TRAINING_MOMENTUM = "l2norm.training_momentum"

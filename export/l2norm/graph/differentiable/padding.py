@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from l2norm.graph.building import Inserter
+from l2norm.graph.nodes import Inserter
 
 _KEY = "l2norm.padding_rows"
 

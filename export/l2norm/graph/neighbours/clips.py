@@ -6,9 +6,8 @@ A plain session mostly runs that Clip in float32, but one that has any custom op
 import numpy as np
 import onnx_ir as ir
 
-from l2norm.graph.building import Inserter
 from l2norm.graph.match.facts import Facts
-from l2norm.graph.nodes import Names, in_order, made_by
+from l2norm.graph.nodes import Inserter, Names, in_order, made_by
 
 
 def bound_float16_clips(model: ir.Model, facts: Facts, names: Names) -> list[ir.Node]:

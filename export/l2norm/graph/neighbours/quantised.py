@@ -8,9 +8,17 @@ kernels saturate. So the tensor gets a second reader, also in a file that may be
 import onnx_ir as ir
 
 from l2norm import spec
-from l2norm.graph.building import Builder
 from l2norm.graph.fallback import Style, style_of
-from l2norm.graph.nodes import CASTS, Names, all_nodes, made_by, node_dtype, origins, our_nodes
+from l2norm.graph.nodes import (
+    CASTS,
+    Builder,
+    Names,
+    all_nodes,
+    made_by,
+    node_dtype,
+    origins,
+    our_nodes,
+)
 
 _SECOND_READER = "_second_reader"
 _LAYERS = ("Conv", "Gemm", "MatMul")

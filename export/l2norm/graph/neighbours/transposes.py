@@ -10,11 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from l2norm import spec
-from l2norm.graph.building import Builder, Inserter
 from l2norm.graph.fallback import STYLE, Style, style_of
 from l2norm.graph.match.facts import Facts
 from l2norm.graph.nodes import (
     CASTS,
+    Builder,
+    Inserter,
     Names,
     has_references,
     in_order,

@@ -15,9 +15,8 @@ from onnxruntime.capi import _pybind_state
 from l2norm import spec
 from l2norm.errors import L2NormError
 from l2norm.graph import our_nodes
-from l2norm.graph.building import Inserter
 from l2norm.graph.differentiable.padding import padded_lookups, skip_padding
-from l2norm.graph.nodes import Names
+from l2norm.graph.nodes import Inserter, Names
 
 _GRADIENT_OF = {name: op.gradient for name, op in spec.OPERATORS.items() if op.gradient}
 _DEFINE_EVERY_GRADIENT = {

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from l2norm.errors import L2NormError
 from l2norm.exporter.training.hooks import refuse_hooks_after_backward
 from l2norm.graph import Report
-from l2norm.graph.building import Builder
+from l2norm.graph.nodes import Builder
 from l2norm.staging import staged
 from l2norm.training import step_format
 from l2norm.training.step import progress, refusals, updates

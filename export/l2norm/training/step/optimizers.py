@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from l2norm.errors import L2NormError
-from l2norm.graph.building import Builder
+from l2norm.graph.nodes import Builder
 
 Values = dict[str, ir.Value]
 

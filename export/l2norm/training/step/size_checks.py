@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from l2norm.errors import L2NormError
 from l2norm.exporter import places
-from l2norm.graph.building import Builder
+from l2norm.graph.nodes import Builder
 from l2norm.training.step.sizes import Assumption, Symbol
 
 # By the name of SymPy's function. Float64 holds every size exactly, and also their ratios.

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from l2norm.graph.building import Builder
+from l2norm.graph.nodes import Builder
 from l2norm.ort.oldest import MAX_IR_VERSION
 from l2norm.training.state_files import Arrays
 from l2norm.training.step.optimizers import Member, Rule, Scalars, Values

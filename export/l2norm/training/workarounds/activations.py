@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from l2norm.graph.building import Inserter, Operand
+from l2norm.graph.nodes import Inserter, Operand
 
 
 def _decay(op: Inserter, x: Operand) -> tuple[ir.Value, ir.Value]:

@@ -7,8 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from l2norm.errors import L2NormError
-from l2norm.graph.building import Inserter
-from l2norm.graph.nodes import computed_from, made_by, name_outputs, node_name
+from l2norm.graph.nodes import Inserter, computed_from, made_by, name_outputs, node_name
 from l2norm.training.workarounds.activations import FORMULAS
 
 

@@ -6,8 +6,7 @@ points. So each passes through a lookup that fails unless it is in range.
 
 import onnx_ir as ir
 
-from l2norm.graph.building import Inserter, Operand
-from l2norm.graph.nodes import computed_from
+from l2norm.graph.nodes import Inserter, Operand, computed_from
 
 _IGNORED_LABEL = -100
 _COMPLAINT = " is negative or too large"

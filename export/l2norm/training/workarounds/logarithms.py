@@ -3,8 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from l2norm.graph.building import Inserter
-from l2norm.graph.nodes import made_by
+from l2norm.graph.nodes import Inserter, made_by
 from l2norm.training.workarounds.activations import sigmoid, softplus
 
 # What may lie between a sigmoid and its logarithm, as in log(1 - p.squeeze().clamp(...)).
