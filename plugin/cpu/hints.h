@@ -24,4 +24,11 @@
 #endif
 #endif
 
+// GCC would compile a function again for the callers that pass it a constant.
+#if defined(__GNUC__) && !defined(__clang__)
+#define L2NORM_ONE_COPY __attribute__((noclone))
+#else
+#define L2NORM_ONE_COPY
+#endif
+
 #endif  // L2NORM_CPU_HINTS_H_

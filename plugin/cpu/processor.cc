@@ -1,5 +1,7 @@
 #include "cpu/processor.h"
 
+#include <algorithm>
+
 #if defined(_MSC_VER) && !defined(__clang__)
 #define L2NORM_MSVC
 #include <intrin.h>
@@ -18,17 +20,17 @@ struct Registers {
 };
 
 #ifdef L2NORM_MSVC
-Registers Cpuid(int leaf) {
+Registers Cpuid(uint32_t leaf, uint32_t index = 0) {
   int values[4];
-  __cpuidex(values, leaf, 0);
+  __cpuidex(values, int(leaf), int(index));
   return {uint32_t(values[0]), uint32_t(values[1]), uint32_t(values[2]), uint32_t(values[3])};
 }
 
 uint32_t SavedState() { return static_cast<uint32_t>(_xgetbv(0)); }
 #else
-Registers Cpuid(int leaf) {
+Registers Cpuid(uint32_t leaf, uint32_t index = 0) {
   Registers out{};
-  asm("cpuid" : "=a"(out.eax), "=b"(out.ebx), "=c"(out.ecx), "=d"(out.edx) : "a"(leaf), "c"(0));
+  asm("cpuid" : "=a"(out.eax), "=b"(out.ebx), "=c"(out.ecx), "=d"(out.edx) : "a"(leaf), "c"(index));
   return out;
 }
 
@@ -50,6 +52,28 @@ enum : uint8_t { kAvx512F = 16, kAvx512Dq = 17, kAvx512Cd = 28, kAvx512Bw = 30, 
 // The registers that the system saves when it switches threads.
 enum : uint8_t { kXmm = 1, kYmm = 2, kMasks = 5, kLowZmm = 6, kHighZmm = 7 };
 
+// Intel and AMD list their caches in the same form, each under its own leaf.
+Caches ReadCaches() {
+  Caches caches;
+  for (const uint32_t leaf : {4U, 0x8000001dU}) {
+    if (Cpuid(leaf & 0x80000000U).eax < leaf) continue;
+    for (uint32_t index = 0; index < 8; ++index) {
+      const auto [kind, shape, sets, unused] = Cpuid(leaf, index);
+      const uint32_t type = kind & 31;  // 0 ends the list, and 2 holds only code
+      const uint32_t level = kind >> 5 & 7;
+      if (type == 0) break;
+      if (type == 2) continue;
+      const int64_t bytes = (int64_t{sets} + 1) * ((shape >> 22) + 1) * ((shape >> 12 & 1023) + 1) *
+                            ((shape & 4095) + 1);
+      if (level == 1) caches.first = bytes;
+      if (level == 2) caches.second = bytes;
+      // A server's last level serves dozens of cores, so one call cannot count on all of it.
+      if (level >= 2) caches.last = std::min(bytes, Caches().last);
+    }
+  }
+  return caches;
+}
+
 }  // namespace
 
 bool HasAvx2() {
@@ -62,6 +86,15 @@ bool HasAvx512() {
          HasBits(Cpuid(7).ebx, kAvx512F, kAvx512Dq, kAvx512Cd, kAvx512Bw, kAvx512Vl);
 }
 #endif
+
+const Caches& CacheSizes() {
+#ifdef L2NORM_X86
+  static const Caches caches = ReadCaches();
+#else
+  static constexpr Caches caches;
+#endif
+  return caches;
+}
 
 #if defined(L2NORM_X86) || defined(L2NORM_ARM64)
 namespace {

@@ -1,4 +1,4 @@
-// What differs between processors: their instruction sets and their floating-point modes.
+// What differs between processors: their instruction sets, caches and floating-point modes.
 #ifndef L2NORM_CPU_PROCESSOR_H_
 #define L2NORM_CPU_PROCESSOR_H_
 
@@ -18,6 +18,15 @@ namespace l2norm::cpu {
 bool HasAvx2();
 bool HasAvx512();
 #endif
+
+// Sizes in bytes. The defaults stand in where the processor does not tell.
+struct Caches {
+  int64_t first = int64_t{48} << 10;
+  int64_t second = int64_t{1} << 20;
+  int64_t last = int64_t{32} << 20;
+};
+
+const Caches& CacheSizes();
 
 #if defined(L2NORM_X86) || defined(L2NORM_ARM64)
 using FloatMode = uint64_t;

@@ -4,6 +4,7 @@
 #define L2NORM_CPU_SCALE_GRADIENT_H_
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <vector>
 
@@ -46,14 +47,18 @@ inline int64_t WorthwhileTasks(const Call& call) {
   return ElementCount(call.problem) / (kTaskBytes / static_cast<int64_t>(bytes));
 }
 
-// Shares out [0, blocks) to calls of run(first, end, totals), and stores dS if it is wanted.
+// Shares out [0, blocks) to calls of run(share, totals), and stores dS if it is wanted.
 template <class Run>
 void RunSummingScale(const Call& call, int64_t blocks, const Run& run) {
   const int64_t tasks = std::clamp<int64_t>(
       WorthwhileTasks(call), 1, std::min({kMaxTasks, blocks, ScaleGradient::TaskLimit(call)}));
   ScaleGradient dscale(call, tasks);
+  std::atomic<uint64_t> begun = 0;
   RunTasks(call.pool, tasks, [&](int64_t task) {
-    run(blocks * task / tasks, blocks * (task + 1) / tasks, dscale.Of(task));
+    // Each task has its own sums for dS, so it must keep to its own blocks.
+    Share share(blocks, task, tasks, call.dscale == nullptr && tasks > 1 ? &begun : nullptr);
+    const ScaleTotals totals = dscale.Of(task);
+    run(share, totals);
   });
   dscale.Store();
 }

@@ -41,4 +41,21 @@ void RunTasks(const l2norm_thread_pool* pool, int64_t count, IndexedTask task,
   if (job.done != count) throw std::runtime_error("tasks were left undone");
 }
 
+Share::Share(int64_t blocks, int64_t task, int64_t tasks, std::atomic<uint64_t>* begun)
+    : blocks_(blocks),
+      next_task_(task),
+      tasks_(tasks),
+      begun_(begun),
+      first_(blocks * task / tasks),
+      end_(begun == nullptr ? blocks * (task + 1) / tasks : first_) {}
+
+bool Share::ClaimNextTask() {
+  static_assert(kMaxTasks <= 64);
+  if (next_task_ == tasks_) return false;
+  const uint64_t bit = uint64_t{1} << next_task_;
+  if ((begun_->fetch_or(bit) & bit) != 0) return false;
+  end_ = blocks_ * ++next_task_ / tasks_;
+  return true;
+}
+
 }  // namespace l2norm::cpu

@@ -50,8 +50,8 @@ def threaded(type_name):
 def streamed(type_name):
     """Outputs that are stored past the cache: spans of whole cache lines, and ragged ones."""
     elements = (21 << 20) // Case(type_name, (1,)).dtype.itemsize
-    rests = [(64,), (1001,), (300_007,), (24, 4096), (9, 1031), (17,), (530, 37)]
-    scales = [None, "each", None, "each", None, None, None]
+    rests = [(64,), (1001,), (300_007,), (24, 4096), (9, 1031), (17,), (530, 37), (43,), (9, 520)]
+    scales = [None, "each", None, "each", None, None, None, "each", "one"]
     return [
         Case(type_name, (-(-elements // math.prod(rest)), *rest), (1,), "min_norm", scale)
         for rest, scale in zip(rests, scales, strict=True)

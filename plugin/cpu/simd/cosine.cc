@@ -1,7 +1,6 @@
 // CosineSimilarity, compiled once per instruction set: for each block of rows, sum and apply the
 // formula. The order of every sum follows from the shape alone, so threads do not change a bit.
 #include <array>
-#include <memory>
 #include <utility>
 
 #include "cpu/careful_row.h"
@@ -9,6 +8,7 @@
 #include "cpu/simd/cosine_range.h"
 #include "cpu/simd/factors.h"
 #include "cpu/simd/measure.h"
+#include "cpu/simd/segments.h"
 #include "cpu/tasks.h"
 
 namespace l2norm::cpu::L2NORM_ISA {
@@ -26,20 +26,18 @@ class CosineKernel {
         plan_(call.plan),
         width_(BlockWidth(plan_)),
         blocks_per_line_(hwy::DivCeil(plan_.axes.back().extent, width_)),
-        segment_length_(SegmentLength(plan_.length, kSegmentLength)),
-        segments_(hwy::DivCeil(plan_.length, segment_length_)) {}
+        segments_(plan_.length, kSegmentLength) {}
 
   void Run() const {
     const int64_t blocks = plan_.count / plan_.axes.back().extent * blocks_per_line_;
     // In floating point, because a broadcast can make the work too large for 64 bits.
     const double bytes = static_cast<double>(plan_.count) * plan_.length * kInputBytes;
     const auto worthwhile = static_cast<int64_t>(std::min<double>(bytes / kTaskBytes, kMaxTasks));
-    if (call_.pool != nullptr && worthwhile > 1 && blocks < kFewBlocks && segments_ > blocks) {
-      return RunSharingBlocks(blocks);
-    }
+    if (worthwhile > 1 && segments_.AreShared(blocks)) return RunBlocks(0, blocks, call_.pool);
     const int64_t tasks = std::clamp<int64_t>(worthwhile, 1, blocks);
-    RunTasks(call_.pool, tasks,
-             [&](int64_t task) { RunBlocks(blocks * task / tasks, blocks * (task + 1) / tasks); });
+    RunTasks(call_.pool, tasks, [&](int64_t task) {
+      RunBlocks(blocks * task / tasks, blocks * (task + 1) / tasks, nullptr);
+    });
   }
 
  private:
@@ -152,38 +150,20 @@ class CosineKernel {
                       ElementAt(call_.c, plan_.type, c), std::min(width_, last.extent - first));
   }
 
-  HWY_NOINLINE void RunBlocks(int64_t first, int64_t end) const {
+  // Given a pool, its threads share each block's segments.
+  HWY_NOINLINE void RunBlocks(int64_t first, int64_t last, const l2norm_thread_pool* pool) const {
     Sums sums;
-    Sums part;
     Stage stage(*this);
-    for (int64_t index = first; index < end; ++index) {
+    for (int64_t index = first; index < last; ++index) {
       const Block block = BlockAt(index, stage);
-      for (int64_t segment = 0; segment < segments_; ++segment) {
-        Measure(block, segment, segments_ == 1 ? sums : part);
-        if (segments_ > 1) MergeSegment<Work>(segment, block.count, part, sums);
-      }
+      segments_.Sum<Work>(pool, block.count, sums, [&](int64_t begin, int64_t end, Sums& part) {
+        Measure(block, begin, end, part);
+      });
       Finish(block, sums, stage);
     }
   }
 
-  HWY_NOINLINE void RunSharingBlocks(int64_t blocks) const {
-    const std::unique_ptr<Sums[]> parts(new Sums[segments_]);
-    Stage stage(*this);
-    Sums sums;
-    for (int64_t index = 0; index < blocks; ++index) {
-      const Block block = BlockAt(index, stage);
-      RunTasks(call_.pool, segments_,
-               [&](int64_t segment) { Measure(block, segment, parts[segment]); });
-      for (int64_t segment = 0; segment < segments_; ++segment) {
-        MergeSegment<Work>(segment, block.count, parts[segment], sums);
-      }
-      Finish(block, sums, stage);
-    }
-  }
-
-  HWY_NOINLINE void Measure(const Block& block, int64_t segment, Sums& sums) const {
-    const int64_t begin = segment * segment_length_;
-    const int64_t end = std::min(plan_.length, begin + segment_length_);
+  HWY_NOINLINE void Measure(const Block& block, int64_t begin, int64_t end, Sums& sums) const {
     if constexpr (kQuery) {
       Sum<1>(block.b, block.b_step, nullptr, 0, 1, begin, end, sums);
       const Wide squares = hn::Set(kWide, sums.of[kSquares].sum[0]);
@@ -354,8 +334,7 @@ class CosineKernel {
   const CosinePlan& plan_;
   int64_t width_;
   int64_t blocks_per_line_;
-  int64_t segment_length_;
-  int64_t segments_;
+  Segments segments_;
 };
 
 template <class T, bool kAcross>

@@ -1,9 +1,8 @@
 // The CPU loop, compiled once per instruction set: for each block of rows, sum, apply the formula,
 // write. The order of every sum follows from the shape alone, so threads do not change a bit.
-#include <memory>
-
 #include "cpu/simd/columns.h"
 #include "cpu/simd/rows.h"
+#include "cpu/simd/segments.h"
 #include "cpu/simd/single_values.h"
 #include "cpu/simd/small_slabs.h"
 
@@ -17,76 +16,71 @@ class Kernel {
       : call_(call),
         layout_(call),
         range_(call.problem, Pass::kBackward),
-        streams_(layout_.streams()),
-        length_(call.problem.length),
-        segment_length_(SegmentLength(length_, Layout::kSegmentLength)),
-        segments_(hwy::DivCeil(length_, segment_length_)) {}
+        segments_(call.problem.length, Layout::kSegmentLength) {}
 
   void Run() const {
     const int64_t blocks = layout_.block_count();
-    if (call_.pool != nullptr && call_.dscale == nullptr && blocks < kFewBlocks &&
-        segments_ > blocks && WorthwhileTasks(call_) > 1) {
-      return RunSharingBlocks();
+    if (call_.pool != nullptr && call_.dscale == nullptr && segments_.AreShared(blocks) &&
+        WorthwhileTasks(call_) > 1) {
+      return RunSharingSegments();
     }
-    RunSummingScale(call_, blocks, [&](int64_t first, int64_t end, ScaleTotals totals) {
-      RunBlocks(first, end, totals);
-    });
+    RunSummingScale(call_, blocks, [&](auto&... share) { RunBlocks(share...); });
   }
 
   static void RunOnThisThread(const Call& call, ScaleTotals totals) {
     const Kernel kernel(call);
-    kernel.RunBlocks(0, kernel.layout_.block_count(), totals);
+    Share everything(kernel.layout_.block_count());
+    kernel.RunBlocks(everything, totals);
   }
 
  private:
   using Pass = typename Layout::Pass;
   using Work = typename Pass::Work;
   using Sums = typename Layout::Sums;
+  using Rest = typename Layout::Rest;
   using BlockFactors = Factors<typename Pass::OfWork, Layout::kMaxRows>;
 
-  HWY_NOINLINE void RunBlocks(int64_t first, int64_t end, ScaleTotals totals) const {
+  // Where the layout gains by it, a block is written only while the next one is summed, so that
+  // loads and stores are in flight together. One with careful rows is written at once.
+  HWY_NOINLINE void RunBlocks(Share& share, ScaleTotals totals) const {
     Sums sums;
-    Sums part;
     BlockFactors factors;
-    for (int64_t index = first; index < end; ++index) {
+    Rest rest;
+    Block unwritten{};
+    for (int64_t index = share.first(); share.Claim(index); ++index) {
       const Block block = layout_.BlockAt(index);
-      if (segments_ == 1) {
-        Measure(block, 0, sums);
-      } else {
-        for (int64_t segment = 0; segment < segments_; ++segment) {
-          Measure(block, segment, part);
-          MergeSegment<Work>(segment, block.count, part, sums);
-        }
-      }
+      segments_.Sum<Work>(nullptr, block.count, sums, [&](int64_t begin, int64_t end, Sums& part) {
+        if (unwritten.count == 0) return layout_.Measure(block, begin, end, part);
+        layout_.WriteWhileMeasuring(unwritten, factors.From(0), block, begin, end, part, rest);
+      });
       ComputeFactors(block, sums, factors);
+      unwritten = Overlaps(factors) ? block : Block{};
       // Last segment first: it is the one most likely to be still in the cache.
-      for (int64_t segment = segments_; segment-- > 0;) Write(block, segment, factors, totals);
+      for (int64_t i = segments_.count(); unwritten.count == 0 && i-- > 0;)
+        Write(block, i, factors, sums, rest, totals);
     }
-    FinishStreaming();
+    for (int64_t i = 0; unwritten.count != 0 && i < segments_.count(); ++i) {
+      Write(unwritten, i, factors, sums, rest, totals);
+    }
+    Finish(rest);
   }
 
-  HWY_NOINLINE void RunSharingBlocks() const {
-    const std::unique_ptr<Sums[]> parts(new Sums[segments_]);
+  HWY_NOINLINE void RunSharingSegments() const {
     Sums sums;
     BlockFactors factors;
     for (int64_t index = 0; index < layout_.block_count(); ++index) {
       const Block block = layout_.BlockAt(index);
-      RunTasks(call_.pool, segments_,
-               [&](int64_t segment) { Measure(block, segment, parts[segment]); });
-      for (int64_t segment = 0; segment < segments_; ++segment) {
-        MergeSegment<Work>(segment, block.count, parts[segment], sums);
-      }
+      segments_.Sum<Work>(call_.pool, block.count, sums,
+                          [&](int64_t begin, int64_t end, Sums& part) {
+                            layout_.Measure(block, begin, end, part);
+                          });
       ComputeFactors(block, sums, factors);
-      RunTasks(call_.pool, segments_, [&](int64_t segment) {
-        Write(block, segment, factors, {});
-        FinishStreaming();
+      RunTasks(call_.pool, segments_.count(), [&](int64_t i) {
+        Rest rest;
+        Write(block, i, factors, sums, rest, {});
+        Finish(rest);
       });
     }
-  }
-
-  HWY_NOINLINE void Measure(Block block, int64_t segment, Sums& sums) const {
-    const int64_t begin = segment * segment_length_;
-    layout_.Measure(block, begin, std::min(length_, begin + segment_length_), sums);
   }
 
   HWY_NOINLINE void ComputeFactors(Block block, Sums& sums, BlockFactors& factors) const {
@@ -116,46 +110,44 @@ class Kernel {
     }
   }
 
-  HWY_NOINLINE void Write(Block block, int64_t segment, const BlockFactors& factors,
-                          ScaleTotals totals) const {
-    const auto write = [&](int64_t first, int64_t end, bool is_careful) {
-      const Block rows{layout_.RowOffset(block, first), end - first};
-      if (is_careful) return WriteRows<kCareful>(rows, segment, factors, first, totals);
-      if constexpr (HWY_ARCH_X86) {
-        if (streams_) return WriteRows<kStreamed>(rows, segment, factors, first, totals);
-      }
-      WriteRows<kCached>(rows, segment, factors, first, totals);
-    };
-    if (Layout::kSharesVectors || !factors.has_careful) {
-      return write(0, block.count, factors.has_careful);
-    }
-    for (int64_t first = 0, end = 0; first < block.count; first = end) {
-      const bool is_careful = factors.inverse[first] < 0;
-      while (end < block.count && (factors.inverse[end] < 0) == is_careful) ++end;
-      write(first, end, is_careful);
+  bool Overlaps(const BlockFactors& factors) const {
+    return layout_.overlaps() && !factors.has_careful;
+  }
+
+  // Writes one segment, with nothing to sum meanwhile.
+  HWY_NOINLINE void Write(Block block, int64_t segment, const BlockFactors& factors, Sums& unused,
+                          Rest& rest, ScaleTotals totals) const {
+    const int64_t begin = segments_.Begin(segment);
+    const int64_t end = segments_.End(segment);
+    if (Overlaps(factors))
+      return layout_.WriteWhileMeasuring(block, factors.From(0), {}, begin, end, unused, rest);
+    // Careful rows are written apart from the others, unless they share vectors.
+    const bool splits = factors.has_careful && !Layout::kSharesVectors;
+    for (int64_t first = 0, last = splits ? 0 : block.count; first < block.count; first = last) {
+      const bool is_careful = splits ? factors.inverse[first] < 0 : factors.has_careful;
+      while (last < block.count && (factors.inverse[last] < 0) == is_careful) ++last;
+      const Block rows{layout_.RowOffset(block, first), last - first};
+      is_careful ? WriteRows<true>(rows, begin, end, factors, first, totals)
+                 : WriteRows<false>(rows, begin, end, factors, first, totals);
     }
   }
 
-  template <Writing kWriting>
-  HWY_NOINLINE void WriteRows(Block rows, int64_t segment, const BlockFactors& factors,
+  template <bool kIsCareful>
+  HWY_NOINLINE void WriteRows(Block rows, int64_t begin, int64_t end, const BlockFactors& factors,
                               int64_t first, ScaleTotals totals) const {
-    const int64_t begin = segment * segment_length_;
-    const int64_t end = std::min(length_, begin + segment_length_);
-    layout_.template Write<kWriting>(rows, begin, end, factors.From(first), totals);
+    layout_.template Write<kIsCareful>(rows, begin, end, factors.From(first), totals);
   }
 
-  // Other threads see streamed stores only after a fence.
-  void FinishStreaming() const {
-    if (streams_) hwy::FlushStream();
+  void Finish(Rest& rest) const {
+    layout_.Finish(rest);
+    // Other threads see streamed stores only after a fence.
+    if (layout_.pass().may_stream) hwy::FlushStream();
   }
 
   const Call& call_;
   Layout layout_;
   SafeRange<Work> range_;
-  bool streams_;
-  int64_t length_;
-  int64_t segment_length_;
-  int64_t segments_;
+  Segments segments_;
 };
 
 template <class T, bool kBackward, bool kScaled>

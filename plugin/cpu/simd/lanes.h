@@ -45,7 +45,6 @@ HWY_INLINE hn::Vec<Tag> Demote(Tag tag, Wide values) {
 struct Whole {};
 struct Streamed : Whole {};   // whole and aligned, and stored past the cache
 struct Following : Whole {};  // shares the prefetch of a vector before it
-struct StreamedFollowing : Following {};
 
 // A whole vector that ends where its span does, of which only the last `count` lanes are new.
 struct Overlapping {
@@ -58,9 +57,6 @@ inline constexpr bool kHasMasks = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3;
 // One prefetch serves a whole cache line.
 template <class Extent>
 inline constexpr bool kPrefetches = !std::is_base_of_v<Following, Extent>;
-template <class Extent>
-inline constexpr bool kIsStreamed =
-    std::is_same_v<Extent, Streamed> || std::is_same_v<Extent, StreamedFollowing>;
 
 enum Cache : uint8_t { kL2 = 2, kL1 = 3 };
 
@@ -78,6 +74,10 @@ struct Lanes {
   static constexpr hn::ScalableTag<Work> kTag{};
   using Vector = hn::Vec<decltype(kTag)>;
   static constexpr int64_t kCount = hn::MaxLanes(kTag);
+
+  // Highway streams 16 bytes at least, even from a shorter vector.
+  static constexpr bool kCanStream = HWY_ARCH_X86 && kCount * sizeof(T) >= 16;
+  using StreamedIfAble = std::conditional_t<kCanStream, Streamed, Whole>;
 
   // How many vectors share a prefetch and a turn of the loop.
   static constexpr int64_t kGroup = HWY_ARCH_ARM ? 4 : 2 * kCount * sizeof(T) == kCacheLine ? 2 : 1;
@@ -127,8 +127,7 @@ struct Lanes {
   static HWY_INLINE void Store(Vector values, void* to, Extent extent) {
     if constexpr (std::is_integral_v<Extent>) {
       hn::StoreN(Narrow(values), kByteTag, static_cast<uint8_t*>(to), extent * sizeof(T));
-    } else if constexpr (kIsStreamed<Extent> && kCount * sizeof(T) >= 16) {
-      // Highway streams 16 bytes at least, even from a shorter vector.
+    } else if constexpr (std::is_same_v<Extent, Streamed>) {
       hn::Stream(Narrow(values), kByteTag, static_cast<uint8_t*>(to));
     } else {
       hn::StoreU(Narrow(values), kByteTag, static_cast<uint8_t*>(to));

@@ -6,20 +6,8 @@
 #include <algorithm>
 
 #include "cpu/simd/sums.h"
-#include "cpu/tasks.h"
 
 namespace l2norm::cpu::L2NORM_ISA {
-
-inline constexpr int64_t kMaxSegments = 32;
-// With fewer blocks than this, threads share each block's segments.
-inline constexpr int64_t kFewBlocks = 8;
-
-// Long rows are summed in segments that depend on the length alone.
-inline int64_t SegmentLength(int64_t length, int64_t preferred) {
-  if (length <= preferred) return length;
-  const int64_t segments = std::min(kMaxSegments, hwy::DivCeil(length, preferred));
-  return hwy::RoundUpTo(hwy::DivCeil(length, segments), kCacheLine);
-}
 
 // On short rows the loop costs as much as the work, so the usual lengths can be unrolled.
 template <bool kUnrolls, class Visit>
@@ -37,16 +25,13 @@ HWY_INLINE void WithCommonLengths(int64_t length, const Visit& visit) {
 template <int64_t kRows, int kMoments>
 using BlockSums = Moments<BlockSum<kRows>, kMoments>;
 
-// Adds one segment's sums to those of the segments before it.
-template <class Work, int64_t kRows, int kMoments>
-HWY_NOINLINE void MergeSegment(int64_t segment, int64_t rows,
-                               const BlockSums<kRows, kMoments>& part,
-                               BlockSums<kRows, kMoments>& sums) {
-  for (int m = 0; m < kMoments; ++m) {
-    if (segment == 0) sums.of[m].template Clear<Work>(rows);
-    sums.of[m].template Add<Work>(part.of[m], rows);
-  }
-}
+// Stands in for a writer (row_writer.h, column_writer.h) in a loop that only sums.
+struct NoWriter {
+  HWY_INLINE void StartRow() const {}
+  HWY_INLINE void Advance(int64_t /*count*/) const {}
+  HWY_INLINE void FinishRow() const {}
+  HWY_INLINE void operator()(int64_t /*terms*/, int64_t /*row*/) const {}
+};
 
 // Takes kMoments sums of each row, in runs of kTerms. kTight is for a result with no rounding to
 // spare: a float32 term then meets four, and adding up a row's float64 lanes rounds only once.
@@ -156,23 +141,32 @@ class Summation {
     }
   }
 
-  // Positions [begin, end) of longer contiguous rows, one row after another.
-  template <class Accumulate>
+  // Positions [begin, end) of longer contiguous rows, one row after another. The writer keeps
+  // pace, run by run.
+  template <class Accumulate, class Writer = NoWriter>
   static HWY_INLINE Totals InTurn(int64_t rows, int64_t begin, int64_t end,
-                                  const Accumulate& accumulate) {
+                                  const Accumulate& accumulate, Writer&& writer = {}) {
     Wide lanes[kMoments][kWideLanes];
     Wide excesses[kMoments][kWideLanes];
     HWY_UNROLL(1)
     for (int64_t row = 0; row < kWideLanes; ++row) {
       RunningSum<typename Io::Work> sums[kMoments];
-      const auto add_run = [&](int64_t first, int64_t count) L2NORM_INLINE_LAMBDA {
-        const Chain run = Run(row, first, count, accumulate);
+      const auto add_run = [&](int64_t first, uint64_t count) L2NORM_INLINE_LAMBDA {
+        const Chain run = Run(count / Io::kCount, count % Io::kCount,
+                              [&](Chain& chain, int64_t i, auto extent) L2NORM_INLINE_LAMBDA {
+                                accumulate(chain, row, first + i * Io::kCount, extent);
+                              });
         for (int m = 0; m < kMoments; ++m) sums[m].Add(run.of[m]);
       };
       if (row < rows) {
+        writer.StartRow();
         int64_t first = begin;
-        for (; first + kRun <= end; first += kRun) add_run(first, kRun);
+        for (; first + kRun <= end; first += kRun) {
+          add_run(first, kRun);
+          writer.Advance(kRun);
+        }
         if (first < end) add_run(first, end - first);
+        writer.FinishRow();
       }
       for (int m = 0; m < kMoments; ++m) {
         lanes[m][row] = sums[m].lanes();
@@ -188,36 +182,26 @@ class Summation {
   // Positions [begin, end) of rows that lie side by side, one in each lane. For each run,
   // start(first, terms) returns its accumulate, whose positions count from `first`. Before position
   // `padded_end`, a whole vector may be read at the last row. Its spare lanes' sums mean nothing.
-  template <class Sums, class Start>
+  // Calls write(terms, row) after each vector of a run.
+  template <class Sums, class Start, class Write = NoWriter>
   static HWY_INLINE void Across(int64_t rows, int64_t begin, int64_t end, Sums& sums,
-                                const Start& start, int64_t padded_end = 0) {
+                                const Start& start, int64_t padded_end = 0,
+                                const Write& write = {}) {
     for (int m = 0; m < kMoments; ++m) sums.of[m].template Clear<typename Io::Work>(rows);
     const auto add_run = [&](int64_t terms) L2NORM_INLINE_LAMBDA {
       const auto accumulate = start(begin, terms);
       const int64_t lanes = begin + terms <= padded_end ? hwy::RoundUpTo(rows, Io::kCount) : rows;
       Io::ForEach(0, lanes, [&](int64_t row, auto extent) L2NORM_INLINE_LAMBDA {
-        std::array<Chain, kChains> chains;
-        for (Chain& chain : chains) chain = Empty();
-        if constexpr (std::is_integral_v<decltype(extent)> && !kHasMasks) {
-          // Not unrolled, because each load is long. Turning the chains leaves their total as it
-          // is.
-          HWY_UNROLL(1)
-          for (int64_t i = 0; i < terms; ++i) {
-            accumulate(chains[0], row, i, extent);
-            for (int turn = 1; turn < kChains; ++turn) std::swap(chains[turn - 1], chains[turn]);
-          }
-        } else {
-          HWY_UNROLL(8)
-          for (int64_t i = 0; i < kTerms; ++i) {
-            if (i >= terms) break;
-            accumulate(chains[i % kChains], row, i, extent);
-          }
-        }
+        // Without masks, the code that loads part of a vector is too long to unroll.
+        constexpr bool kUnrolls = kHasMasks || !std::is_integral_v<decltype(extent)>;
+        const Chain run = Run<kUnrolls>(
+            terms, 0, [&](Chain& chain, int64_t i, auto /*whole*/) L2NORM_INLINE_LAMBDA {
+              accumulate(chain, row, i, extent);
+            });
         for (int m = 0; m < kMoments; ++m) {
-          for (int i = 2; i < kChains; ++i) chains[i - 2].of[m] += chains[i].of[m];
-          AddLanewise(chains[0].of[m] + chains[1].of[m], sums.of[m].sum + row,
-                      sums.of[m].excess + row);
+          AddLanewise(run.of[m], sums.of[m].sum + row, sums.of[m].excess + row);
         }
+        write(terms, row);
       });
     };
     for (; begin + kTerms <= end; begin += kTerms) add_run(kTerms);
@@ -252,33 +236,34 @@ class Summation {
     return first;
   }
 
-  template <class Accumulate>
-  static HWY_INLINE Chain Run(int64_t row, int64_t begin, int64_t count,
-                              const Accumulate& accumulate) {
-    if (kChains == 2 || count <= kRun / 2) return TwoChains(row, begin, count, accumulate);
-    Chain run = TwoChains(row, begin, kRun / 2, accumulate);
-    const Chain rest = TwoChains(row, begin + kRun / 2, count - kRun / 2, accumulate);
-    for (int m = 0; m < kMoments; ++m) run.of[m] += rest.of[m];
-    return run;
-  }
-
-  template <class Accumulate>
-  static HWY_INLINE Chain TwoChains(int64_t row, int64_t begin, int64_t count,
-                                    const Accumulate& accumulate) {
-    Chain even = Empty();
-    Chain odd = even;
-    int64_t i = 0;
-    for (; i + 2 * Io::kCount <= count; i += 2 * Io::kCount) {
-      accumulate(even, row, begin + i, Whole{});
-      accumulate(odd, row, begin + i + Io::kCount, typename Io::Second{});
+  // One run: `terms` whole vectors, and then `rest` lanes of another. add(chain, i, extent) adds
+  // the i-th. The chains take turns, and their total is the same however far they have turned.
+  template <bool kUnrolls = true, class Add>
+  static HWY_INLINE Chain Run(int64_t terms, int64_t rest, const Add& add) {
+    std::array<Chain, kChains> chains;
+    for (Chain& chain : chains) chain = Empty();
+    if constexpr (kUnrolls) {
+      HWY_UNROLL(4)
+      for (int64_t i = 0; i < kTerms; i += 2) {
+        if (i >= terms) break;
+        add(chains[i % kChains], i, Whole{});
+        if (i + 1 >= terms) break;
+        add(chains[i % kChains + 1], i + 1, typename Io::Second{});
+      }
+    } else {
+      HWY_UNROLL(1)
+      for (int64_t i = 0; i < terms; ++i) {
+        add(chains[0], i, Whole{});
+        for (int turn = 1; turn < kChains; ++turn) std::swap(chains[turn - 1], chains[turn]);
+      }
     }
-    if (i + Io::kCount <= count) {
-      accumulate(even, row, begin + i, Whole{});
-      i += Io::kCount;
+    if (rest != 0) add(chains[kChains - 1], terms, rest);
+    HWY_UNROLL(3)
+    for (int m = 0; m < kMoments; ++m) {
+      for (int i = 2; i < kChains; ++i) chains[i - 2].of[m] += chains[i].of[m];
+      chains[0].of[m] += chains[1].of[m];
     }
-    if (i < count) accumulate(odd, row, begin + i, count - i);
-    for (int m = 0; m < kMoments; ++m) even.of[m] += odd.of[m];
-    return even;
+    return chains[0];
   }
 };
 

@@ -6,22 +6,22 @@
 #include <algorithm>
 
 #include "cpu/call.h"
+#include "cpu/processor.h"
 #include "cpu/simd/levels.h"
 #include "cpu/simd/widened.h"
 
 namespace l2norm::cpu::L2NORM_ISA {
 
-// Short spans stream only if they are whole cache lines: partial lines cost more than is saved.
-inline constexpr int64_t kRaggedStreamBytes = 1024;
+// How a tensor is cut up changes no bit of y or dx, but it would change dS.
+inline Caches CachesFor(const Call& call) {
+  return call.dscale == nullptr ? CacheSizes() : Caches();
+}
 
 // The rows that are worked on together: `count` of them, the first at element `offset`.
 struct Block {
   int64_t offset;
   int64_t count;
 };
-
-// How a span is stored. Careful rows (widened.h, levels.h) go to the cache.
-enum Writing : uint8_t { kCached, kStreamed, kCareful };
 
 // What a careful row has in place of the two plain factors. Only float64 has levels.
 enum CarefulFactor : uint8_t { kInverse, kProjection, kXLevel, kDyLevel, kUndoingRoot };
@@ -55,7 +55,10 @@ struct Pass {
   static constexpr int kCarefulFactors =
       kWidens ? kMoments : 1 + (kBackward ? kUndoingRoot : kXLevel);
   static constexpr int64_t kLine = kCacheLine / sizeof(T);
+  // The processor's own prefetching stops at the end of a page.
+  static constexpr int64_t kPage = 4096 / sizeof(T);
   static constexpr int64_t kInputBytes = sizeof(T) * (kBackward ? 2 : 1);
+  static constexpr int64_t kBytes = kInputBytes + sizeof(T);  // in all tensors
 
   const Element* dy;
   const Element* x;
@@ -75,15 +78,32 @@ struct Pass {
         is_large(ElementCount(call.problem) >= streamed_bytes / int64_t{sizeof(T)}),
         // Streaming regroups lanes by address, which would change how dS is summed. It needs
         // aligned elements, and saves nothing on an output that was just read as an input.
-        may_stream(HWY_ARCH_X86 && is_large && call.dscale == nullptr && out != x && out != dy &&
+        may_stream(Io::kCanStream && is_large && call.dscale == nullptr && out != x && out != dy &&
                    reinterpret_cast<uintptr_t>(out) % sizeof(T) == 0) {}
 
   static HWY_INLINE Vector Zero() { return hn::Zero(Io::kTag); }
+
+  // The tensors from element `at` on, and the scale from `position` on.
+  HWY_INLINE Pass From(int64_t at, int64_t position) const {
+    Pass later = *this;
+    later.x += at;
+    later.out += at;
+    if constexpr (kBackward) later.dy += at;
+    if constexpr (kScaled) later.scale += position & -scale_stride;
+    return later;
+  }
 
   // The scale of one position along the normalised axes, in every lane.
   HWY_INLINE Vector ScaleAt(int64_t position) const {
     if constexpr (!kScaled) return Zero();
     return hn::Set(Io::kTag, scale[position * scale_stride].template As<Work>());
+  }
+
+  // The scales of a vector of positions. A scale of one value must be a vector of copies.
+  template <class Extent>
+  HWY_INLINE Vector ScalesFrom(int64_t position, Extent extent) const {
+    if constexpr (!kScaled) return Zero();
+    return Io::Load(scale + (position & -scale_stride), extent);
   }
 
   // `convert` loads values in the type of the sums.
@@ -171,33 +191,9 @@ struct Pass {
     }
   }
 
-  // Calls write(index, extent) for each vector of the `count` elements at `offset`.
-  template <bool kStreams, class WriteVector>
-  HWY_INLINE void WriteSpan(int64_t offset, int64_t count, const WriteVector& write) const {
-    if constexpr (kStreams) {
-      const int64_t head = -(reinterpret_cast<uintptr_t>(out + offset) / sizeof(T)) % kLine;
-      // Two turns, so that the ragged start and end share their code.
-      HWY_UNROLL(1)
-      for (int64_t at = 0, ragged_end = std::min(head, count); at < count; ragged_end = count) {
-        Io::ForEach(at, ragged_end, write);
-        for (at = ragged_end; at + kLine <= count; at += kLine) {
-          write(at, Streamed{});
-          for (int64_t i = Io::kCount; i < kLine; i += Io::kCount)
-            write(at + i, StreamedFollowing{});
-        }
-      }
-    } else {
-      Io::ByLines(0, count, write);
-    }
-  }
-
-  // Whether output spans that start at multiples of `pitch` start on cache lines.
-  bool HasWholeLines(int64_t pitch) const {
-    return (reinterpret_cast<uintptr_t>(out) | pitch * sizeof(T)) % kCacheLine == 0;
-  }
-
-  bool StreamsSpans(int64_t count, int64_t pitch) const {
-    return may_stream && (HasWholeLines(pitch) || count >= kRaggedStreamBytes / int64_t{sizeof(T)});
+  // How many elements lie between this one of the output and the start of a cache line.
+  HWY_INLINE int64_t ToLine(int64_t at) const {
+    return -(reinterpret_cast<uintptr_t>(out) / sizeof(T) + at) % kLine;
   }
 
   template <Cache kCache>

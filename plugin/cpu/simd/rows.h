@@ -1,6 +1,6 @@
-// The layout for the last axis: a row is contiguous, and a block is a few rows that fit in L1.
-// Summing a block prefetches its output, and writing it prefetches the next block's input, so
-// memory stays as busy as in a copy.
+// The layout for the last axis: a row is contiguous, and a block is a few rows that stay in L1
+// between their sum and their write. Where a block is not written while the next is summed, summing
+// prefetches the output and writing prefetches the next input, which keeps memory busy too.
 #ifndef L2NORM_CPU_SIMD_ROWS_H_
 #define L2NORM_CPU_SIMD_ROWS_H_
 
@@ -8,6 +8,7 @@
 
 #include "cpu/scale_gradient.h"
 #include "cpu/simd/factors.h"
+#include "cpu/simd/row_writer.h"
 
 namespace l2norm::cpu::L2NORM_ISA {
 
@@ -21,26 +22,32 @@ class Rows {
   static constexpr int64_t kSegmentLength = int64_t{1} << 15;
   using Sums = BlockSums<kMaxRows, Pass::kMoments>;
   using View = FactorsView<typename Pass::Work, kMaxRows>;
+  using Rest = RowRest<Pass>;
 
+  // The output streams once it and the input about fill the cache. A pool's threads may bring
+  // caches of their own.
   explicit Rows(const Call& call)
-      : pass_(call, kStreamedBytes),
+      : pass_(call, CachesFor(call).last / 16 * (call.pool == nullptr ? 7 : 10)),
         rows_(call.problem.outer),
         length_(call.problem.length),
-        block_rows_(BlockRows(length_)),
+        overlaps_(GainsByOverlap()),
+        streams_(pass_.may_stream && (overlaps_ || (Joins() && IsAligned(0)))),
+        block_rows_(BlockRows(CachesFor(call).first)),
         // Where fetching the output would not help, x is fetched instead, which saves a branch.
-        prefetched_(streams() || length_ > kBlockElements ? pass_.x : pass_.out),
-        next_block_(length_ <= kCachedLength ? block_rows_ * length_ : 0) {
-    if (Pass::kScaled && pass_.scale_stride == 0) {
-      std::fill_n(copies_, Io::kCount, *pass_.scale);
-      scales_ = copies_;
+        prefetched_(streams_ || length_ > kLeastBlockElements ? pass_.x : pass_.out),
+        ahead_(PrefetchDistance(CachesFor(call).second)) {
+    if constexpr (Pass::kScaled) {
+      HWY_UNROLL(1)
+      for (int64_t i = -Io::kCount; i < Io::kCount; ++i) {
+        const int64_t position = std::clamp<int64_t>(i < 0 ? length_ + i : i, 0, length_ - 1);
+        wrapped_[Io::kCount + i] = pass_.scale[position * pass_.scale_stride];
+      }
+      if (pass_.scale_stride == 0) pass_.scale = wrapped_ + Io::kCount;
     }
   }
 
   const Pass& pass() const { return pass_; }
-  bool streams() const {
-    const int64_t span = length_ * (kCanJoin && length_ <= kJoinedLength ? Io::kCount : 1);
-    return pass_.StreamsSpans(span, span);
-  }
+  bool overlaps() const { return overlaps_; }
   int64_t block_count() const { return hwy::DivCeil(rows_, block_rows_); }
   int64_t RowOffset(const Block& block, int64_t row) const { return block.offset + row * length_; }
 
@@ -50,33 +57,57 @@ class Rows {
   }
 
   // Sums positions [begin, end) of each row.
-  HWY_INLINE void Measure(const Block block, int64_t begin, int64_t end, Sums& sums) const {
-    const Rows self = *this;  // stores cannot alias a local copy, so it stays in registers
-    const auto accumulate = [&](auto& chain, int64_t start, int64_t position,
+  HWY_NOINLINE void Measure(const Block block, int64_t begin, int64_t end, Sums& sums) const {
+    const auto accumulate = [pass = pass_, block, prefetched = prefetched_](
+                                auto& chain, int64_t start, int64_t position,
                                 auto extent) L2NORM_INLINE_LAMBDA {
       Io::ReadBackwards(position, extent, [&](int64_t i, auto part) L2NORM_INLINE_LAMBDA {
         const int64_t at = block.offset + start + i;
-        if constexpr (kPrefetches<decltype(part)>) Prefetch<kL1>(self.prefetched_, at);
-        self.pass_.Accumulate(chain, at, part, self.Scales(i, part));
+        if constexpr (kPrefetches<decltype(part)>) Prefetch<kL1>(prefetched, at);
+        pass.Accumulate(chain, at, part, pass.ScalesFrom(i, part));
       });
     };
+    const int64_t length = length_;  // stores cannot alias local copies, so they stay in registers
     const auto from = [&](int64_t first) L2NORM_INLINE_LAMBDA {
-      return [&, first](auto& chain, int64_t row, int64_t position, auto extent)
-                 L2NORM_INLINE_LAMBDA {
-                   accumulate(chain, (first + row) * self.length_, position, extent);
-                 };
+      return
+          [&, first](auto& chain, int64_t row, int64_t position, auto extent)
+              L2NORM_INLINE_LAMBDA { accumulate(chain, (first + row) * length, position, extent); };
     };
-    if (length_ > kShortLength) {
+    if (!IsShort()) {
       for (int64_t first = 0; first < block.count; first += kWideLanes) {
         Loops::Store(Loops::InTurn(block.count - first, begin, end, from(first)), sums, first);
       }
     } else if constexpr (Pass::kWidens) {
-      Loops::InFours(block.count, length_, sums, accumulate);
+      Loops::InFours(block.count, length, sums, accumulate);
     } else {
       Loops::InBatches(block.count, sums, [&](int64_t first, int64_t rows) L2NORM_INLINE_LAMBDA {
-        return Loops::Abreast(rows, self.length_, from(first));
+        return Loops::Abreast(rows, length, from(first));
       });
     }
+  }
+
+  // Writes positions [begin, end) of `block` while it sums those of `next`, which has no more rows.
+  HWY_INLINE void WriteWhileMeasuring(const Block block, const View& factors, const Block next,
+                                      int64_t begin, int64_t end, Sums& sums, Rest& rest) const {
+    if (rest.end != block.offset + begin) StartAt(block.offset + begin, factors, rest);
+    const Block summed = !IsShort() ? next : Block{};
+    if (pass_.may_stream) {
+      if constexpr (Io::kCanStream)
+        Overlap<Streamed>(block, factors, summed, begin, end, sums, rest);
+    } else if constexpr (!Pass::kBackward) {
+      Overlap<Whole>(block, factors, summed, begin, end, sums, rest);
+    }
+    if (summed.count != next.count) Measure(next, begin, end, sums);
+  }
+
+  // Writes the elements that still wait.
+  HWY_NOINLINE void Finish(Rest& rest) const {
+    const int64_t count = rest.end - rest.at;
+    if (count == 0) return;
+    const Vector scales = pass_.ScalesFrom(rest.at % length_, count);
+    Io::Store(pass_.Apply(rest.at, count, rest.inverse, rest.projection, scales).out,
+              pass_.out + rest.at, count);
+    rest.at = rest.end;
   }
 
   HWY_INLINE void MeasureCarefully(const Block block, const View factors, Sums& sums) const {
@@ -85,7 +116,7 @@ class Rows {
                                 auto widen) L2NORM_INLINE_LAMBDA {
       Io::ReadBackwards(position, extent, [&](int64_t i, auto part) L2NORM_INLINE_LAMBDA {
         self.pass_.AccumulateCarefully(chain, self.RowOffset(block, row) + i, part,
-                                       self.Scales(i, part), widen);
+                                       self.pass_.ScalesFrom(i, part), widen);
       });
     };
     for (int64_t first = 0; first < block.count; first += kWideLanes) {
@@ -114,18 +145,22 @@ class Rows {
             };
             Io::ReadBackwards(position, extent, [&](int64_t i, auto part) L2NORM_INLINE_LAMBDA {
               self.pass_.AccumulateLevelled(chain, self.RowOffset(block, first + row) + i, part,
-                                            self.Scales(i, part), factor);
+                                            self.pass_.ScalesFrom(i, part), factor);
             });
           });
       Loops::Store(totals, sums, first);
     }
   }
 
-  template <Writing kWriting>
-  HWY_INLINE void Write(const Block& block, int64_t begin, int64_t end, const View factors,
+  template <bool kIsCareful>
+  HWY_INLINE void Write(const Block block, int64_t begin, int64_t end, const View factors,
                         ScaleTotals totals) const {
-    if constexpr (kCanJoin && kWriting != kCareful) {
-      if (length_ <= kJoinedLength) return WriteJoined<kWriting == kStreamed>(block, factors);
+    if constexpr (kCanJoin && !kIsCareful) {
+      if (Joins()) {
+        const bool streams = streams_ && IsAligned(block.offset);
+        return streams ? WriteJoined<typename Io::StreamedIfAble>(block, factors)
+                       : WriteJoined<Whole>(block, factors);
+      }
     }
     const Rows self = *this;
     const Pass& pass = self.pass_;
@@ -136,19 +171,18 @@ class Rows {
       const int64_t offset = self.RowOffset(block, row) + begin;
       const Vector inverse = hn::Set(Io::kTag, factors.inverse[row]);
       const Vector projection = hn::Set(Io::kTag, Pass::kBackward ? factors.projection[row] : 0);
-      constexpr bool kIsCareful = kWriting == kCareful;
       Wide careful[Pass::kCarefulFactors];
       for (int which = 0; kIsCareful && which < Pass::kCarefulFactors; ++which) {
         careful[which] = hn::Set(kWide, *factors.Careful(static_cast<CarefulFactor>(which), row));
       }
       const auto write = [&](int64_t i, auto extent) L2NORM_INLINE_LAMBDA {
         if constexpr (kPrefetches<decltype(extent)>) {
-          const int64_t next = offset + i + self.next_block_;
-          count > kBlockElements ? pass.template PrefetchInputs<kL2>(next)
-                                 : pass.template PrefetchInputs<kL1>(next);
+          const int64_t next = offset + i + self.ahead_;
+          count > kLeastBlockElements ? pass.template PrefetchInputs<kL2>(next)
+                                      : pass.template PrefetchInputs<kL1>(next);
         }
         const int64_t position = begin + i;
-        const Vector scales = self.Scales(position, extent);
+        const Vector scales = self.pass_.ScalesFrom(position, extent);
         typename Pass::template Result<Vector> result;
         if constexpr (kIsCareful) {
           result = pass.ApplyCarefully(offset + i, extent, scales,
@@ -162,7 +196,7 @@ class Rows {
         if (pass.scale_stride == 0) return dscale.Add(result.terms);
         AddLanewise(result.terms, totals.sum + position, totals.excess + position);
       };
-      pass.template WriteSpan<kWriting == kStreamed>(offset, count, write);
+      Io::ByLines(0, count, write);
     }
     if (sums_dscale && pass.scale_stride == 0) totals.Add(0, hn::ReduceSum(kWide, dscale.lanes()));
   }
@@ -189,25 +223,87 @@ class Rows {
                 Pass::kTight>;
   static constexpr bool kCanJoin = Io::kCount >= 8 && !Pass::kScaled;
   static constexpr int64_t kJoinedLength = Pass::kBackward ? 128 : 256;
-  // An output this large would leave the cache before it is read.
-  static constexpr int64_t kStreamedBytes = int64_t{20} << 20;
-  static constexpr int64_t kShortLength = Pass::kWidens ? 256 : kRunTerms<Work> * Io::kCount;
-  static constexpr int64_t kBlockElements = (Pass::kBackward ? 8192 : 12288) / sizeof(Element);
-  // A streamed output takes no room in L1, and its input comes from further away.
-  static constexpr int64_t kStreamedBlockElements = 32768 / Pass::kInputBytes;
-  // Fetching the next row early pays only while both stay in L2.
-  static constexpr int64_t kCachedLength = (int64_t{256} << 10) / Pass::kInputBytes;
+  // In a smaller block, the formula's latency would show.
+  static constexpr int64_t kLeastBlockElements = 2 * Pass::kPage;
 
-  int64_t BlockRows(int64_t length) const {
-    const int64_t elements = pass_.is_large ? kStreamedBlockElements : kBlockElements;
-    const int64_t rows = std::clamp<int64_t>(elements / length, 1, kMaxRows);
-    if (kCanJoin && length <= kJoinedLength) return std::max(Io::kCount, rows - rows % Io::kCount);
+  // Short rows are summed several at a time, and never along with a write. A ragged end makes the
+  // other way dearer.
+  bool IsShort() const {
+    if (!Pass::kWidens) return length_ <= kRunTerms<Work> * Io::kCount;
+    if (Pass::kBackward) return length_ <= 256;
+    return length_ < std::max<int64_t>(64, (length_ % Io::kCount == 0 ? 8 : 12) * Io::kCount);
+  }
+
+  bool Joins() const { return kCanJoin && length_ <= kJoinedLength; }
+  bool IsAligned(int64_t at) const { return pass_.ToLine(at) % Io::kCount == 0; }
+
+  bool GainsByOverlap() const {
+    // Unless they stream, the gradient and short rows are limited by arithmetic.
+    if (!pass_.may_stream) return !Pass::kBackward && !IsShort();
+    // Joined rows stream by themselves if they are aligned.
+    if (IsShort() && Joins() && IsAligned(0)) return false;
+    return length_ * sizeof(Work) >= kCacheLine;
+  }
+
+  // A block's tensors take half of L1, or more if the output does not stay there. Short rows take
+  // turns by the block, and a long turn leaves memory idle. The 16-bit types do not keep it busy.
+  int64_t BlockRows(int64_t cache_bytes) const {
+    const int64_t fitting = cache_bytes * (pass_.is_large ? 3 : 2) / 4 / Pass::kBytes;
+    const bool takes_turns = streams_ && IsShort() && sizeof(Element) > 2;
+    // A row that has segments is alone in its block.
+    const int64_t elements =
+        takes_turns ? Pass::kPage : std::clamp(fitting, kLeastBlockElements, kSegmentLength);
+    const int64_t rows = std::clamp<int64_t>(elements / length_, 1, kMaxRows);
+    if (Joins() && !overlaps_) return std::max(Io::kCount, rows - rows % Io::kCount);
     return rows < kWideLanes ? rows : rows - rows % kWideLanes;
+  }
+
+  // To the next block, and further where that would leave memory too little time.
+  int64_t PrefetchDistance(int64_t cache_bytes) const {
+    // Fetching the next row early pays only while both stay in L2.
+    if (length_ * Pass::kInputBytes > cache_bytes / 4) return 0;
+    return std::max(block_rows_ * length_, streams_ ? kLeastBlockElements : 0);
+  }
+
+  // Writes what waits, and what lies between `first` and the next aligned vector.
+  HWY_NOINLINE void StartAt(int64_t first, const View& factors, Rest& rest) const {
+    Finish(rest);
+    rest = {first, first + pass_.ToLine(first) % Io::kCount, hn::Set(Io::kTag, *factors.inverse),
+            hn::Set(Io::kTag, Pass::kBackward ? *factors.projection : 0)};
+    Finish(rest);
+    rest.end = first;  // as if a row had ended there
+  }
+
+  // After each run that it sums in `next`, writes as much of `block`.
+  template <class Stores>
+  HWY_NOINLINE void Overlap(const Block block, const View& factors, const Block next, int64_t begin,
+                            int64_t end, Sums& sums, Rest& rest) const {
+    const Pass pass = pass_;
+    const int64_t length = length_;
+    const Element* first_scale = begin == 0 ? wrapped_ + Io::kCount : pass.From(0, begin).scale;
+    const int64_t ahead = (next.count != 0 ? block.count * length : ahead_) + Pass::kPage / 2;
+    RowWriter<Pass, Stores> writer{
+        pass, factors.inverse, factors.projection, first_scale, begin, end, ahead, rest};
+    for (int64_t first = 0; first < next.count; first += kWideLanes) {
+      const auto accumulate = [&](auto& chain, int64_t row, int64_t position,
+                                  auto extent) L2NORM_INLINE_LAMBDA {
+        Io::ReadBackwards(position, extent, [&](int64_t i, auto part) L2NORM_INLINE_LAMBDA {
+          pass.Accumulate(chain, next.offset + (first + row) * length + i, part,
+                          pass.ScalesFrom(i, part));
+        });
+      };
+      Loops::Store(Loops::InTurn(next.count - first, begin, end, accumulate, writer), sums, first);
+    }
+    for (int64_t row = next.count; row < block.count; ++row) {
+      writer.StartRow();
+      writer.FinishRow();
+    }
+    rest = writer.rest;
   }
 
   // As many short rows as a vector has lanes are written as one span, which has no ragged end.
   // Each lane looks up the factors of the row that it is in.
-  template <bool kStreams>
+  template <class Stores>
   HWY_INLINE void WriteJoined(const Block block, const View factors) const {
     constexpr int kFraction = 24;
     const Rows self = *this;
@@ -224,11 +320,11 @@ class Rows {
       // Two in turn, so that each addition has two vectors' time to finish.
       auto rows = start;
       auto next_rows = start + hn::Set(whole_numbers, step * Io::kCount);
-      pass.template WriteSpan<kStreams>(
-          offset, std::min(Io::kCount, block.count - row) * self.length_,
+      Io::ByLines(
+          0, std::min(Io::kCount, block.count - row) * self.length_,
           [&](int64_t i, auto extent) L2NORM_INLINE_LAMBDA {
             if constexpr (kPrefetches<decltype(extent)>) {
-              pass.template PrefetchInputs<kL1>(offset + i + self.next_block_);
+              pass.template PrefetchInputs<kL1>(offset + i + self.ahead_);
             }
             const auto lanes = hn::IndicesFromVec(Io::kTag, hn::ShiftRight<kFraction>(rows));
             if constexpr (std::is_integral_v<decltype(extent)>) {
@@ -240,26 +336,26 @@ class Rows {
             const auto result =
                 pass.Apply(offset + i, extent, hn::TableLookupLanes(inverses, lanes),
                            hn::TableLookupLanes(projections, lanes), Pass::Zero());
-            Io::Store(result.out, pass.out + offset + i, extent);
+            if constexpr (std::is_integral_v<decltype(extent)>) {
+              Io::Store(result.out, pass.out + offset + i, extent);
+            } else {
+              Io::Store(result.out, pass.out + offset + i, Stores{});
+            }
           });
     }
-  }
-
-  template <class Extent>
-  HWY_INLINE Vector Scales(int64_t position, Extent extent) const {
-    if constexpr (!Pass::kScaled) return Pass::Zero();
-    return Io::Load(scales_ + (position & -pass_.scale_stride), extent);
   }
 
   Pass pass_;
   int64_t rows_;
   int64_t length_;
+  bool overlaps_;
+  bool streams_;
   int64_t block_rows_;
   const Element* prefetched_;
-  int64_t next_block_;
-  // A scale of one value is read from a vector of copies, so the loops need no second form for it.
-  const Element* scales_ = pass_.scale;
-  Element copies_[Io::kCount];
+  int64_t ahead_;
+  // The scale on both sides of a row's start. A scale of one value is always read from here, so the
+  // loops need no second form for it.
+  Element wrapped_[2 * Io::kCount];
 };
 
 }  // namespace l2norm::cpu::L2NORM_ISA

@@ -23,7 +23,7 @@ void RunSingleValues(const Call& call) {
   using Io = Lanes<T>;
   using Work = typename Io::Work;
   const int64_t count = ElementCount(call.problem);
-  const auto run = [&](int64_t first, int64_t end, ScaleTotals /*totals*/) {
+  const auto run = [&](int64_t begin, int64_t end) {
     const auto* x = static_cast<const Unaligned<T>*>(call.x);
     [[maybe_unused]] const auto* dy = static_cast<const Unaligned<T>*>(call.dy);
     auto* out = static_cast<Unaligned<T>*>(call.out);
@@ -33,28 +33,28 @@ void RunSingleValues(const Call& call) {
     // A norm that equals the rounded min_norm may lie below the exact one.
     [[maybe_unused]] const auto clamps_equal =
         hn::SetMask(Io::kTag, hn::GetLane(min_norm) < call.problem.min_norm);
-    Io::ForEach(
-        first * kCacheLine, std::min(count, end * kCacheLine),
-        [&](int64_t at, auto extent) L2NORM_INLINE_LAMBDA {
-          const auto values = Io::Load(x + at, extent);
-          const auto norm = hn::Abs(values);
-          const auto d = hn::IfThenElse(norm < min_norm, min_norm, norm) + norm_epsilon;
-          if constexpr (kBackward) {
-            // The slope of y is 1 / d under the clamp, and norm_epsilon / d^2 above it.
-            // Without an epsilon 1 / d could overflow, so the least d stands in.
-            const auto one = hn::Set(Io::kTag, 1);
-            const auto inverse = one / hn::Max(d, hn::Set(Io::kTag, kLeastEpsilon));
-            const auto clamped = hn::Or(norm < min_norm, hn::And(norm == min_norm, clamps_equal));
-            const auto slope = hn::IfThenElse(clamped, one, norm_epsilon * inverse) * inverse;
-            // values * zero is NaN where x is not finite.
-            Io::Store(hn::MulAdd(Io::Load(dy + at, extent), slope, values * zero), out + at,
-                      extent);
-          } else {
-            Io::Store(hn::IfThenElse(d == zero, values, values / d), out + at, extent);
-          }
-        });
+    Io::ForEach(begin, end, [&](int64_t at, auto extent) L2NORM_INLINE_LAMBDA {
+      const auto values = Io::Load(x + at, extent);
+      const auto norm = hn::Abs(values);
+      const auto d = hn::IfThenElse(norm < min_norm, min_norm, norm) + norm_epsilon;
+      if constexpr (kBackward) {
+        // The slope of y is 1 / d under the clamp, and norm_epsilon / d^2 above it.
+        // Without an epsilon 1 / d could overflow, so the least d stands in.
+        const auto one = hn::Set(Io::kTag, 1);
+        const auto inverse = one / hn::Max(d, hn::Set(Io::kTag, kLeastEpsilon));
+        const auto clamped = hn::Or(norm < min_norm, hn::And(norm == min_norm, clamps_equal));
+        const auto slope = hn::IfThenElse(clamped, one, norm_epsilon * inverse) * inverse;
+        // values * zero is NaN where x is not finite.
+        Io::Store(hn::MulAdd(Io::Load(dy + at, extent), slope, values * zero), out + at, extent);
+      } else {
+        Io::Store(hn::IfThenElse(d == zero, values, values / d), out + at, extent);
+      }
+    });
   };
-  RunSummingScale(call, hwy::DivCeil(count, kCacheLine), run);
+  const int64_t tasks = std::clamp<int64_t>(WorthwhileTasks(call), 1, kMaxTasks);
+  const int64_t each = hwy::RoundUpTo(hwy::DivCeil(count, tasks), kCacheLine);
+  RunTasks(call.pool, tasks,
+           [&](int64_t task) { run(task * each, std::min(count, (task + 1) * each)); });
 }
 
 }  // namespace l2norm::cpu::L2NORM_ISA

@@ -172,8 +172,9 @@ void RunSmallSlabs(const Call& call, void (*run)(const Call&, ScaleTotals)) {
   const int64_t slab_bytes = problem.length * problem.inner * element_size;
   const int64_t slabs = std::max(kFewestSlabs, kBatchBytes / slab_bytes / 16 * 16);
   const int64_t batches = hwy::DivCeil(problem.outer, slabs);
-  RunSummingScale(call, batches, [&](int64_t begin, int64_t end, ScaleTotals totals) {
-    for (int64_t first = begin * slabs; first < end * slabs; first += slabs) {
+  RunSummingScale(call, batches, [&](Share& share, ScaleTotals totals) {
+    for (int64_t batch = share.first(); share.Claim(batch); ++batch) {
+      const int64_t first = batch * slabs;
       run_batch(call, first, std::min(slabs, problem.outer - first), run, totals);
     }
   });
