@@ -90,7 +90,7 @@ class Rows {
   HWY_INLINE void WriteWhileMeasuring(const Block block, const View& factors, const Block next,
                                       int64_t begin, int64_t end, Sums& sums, Rest& rest) const {
     if (rest.end != block.offset + begin) StartAt(block.offset + begin, factors, rest);
-    const Block summed = !IsShort() ? next : Block{};
+    const Block summed = kInterleaves && !IsShort() ? next : Block{};
     if (pass_.may_stream) {
       if constexpr (Io::kCanStream)
         Overlap<Streamed>(block, factors, summed, begin, end, sums, rest);
@@ -223,6 +223,8 @@ class Rows {
                 Pass::kTight>;
   static constexpr bool kCanJoin = Io::kCount >= 8 && !Pass::kScaled;
   static constexpr int64_t kJoinedLength = Pass::kBackward ? 128 : 256;
+  // A 16-bit y is limited by its conversions, and is faster in turns of a whole block.
+  static constexpr bool kInterleaves = sizeof(Element) > 2 || Pass::kBackward;
   // In a smaller block, the formula's latency would show.
   static constexpr int64_t kLeastBlockElements = 2 * Pass::kPage;
 
@@ -230,7 +232,7 @@ class Rows {
   // other way dearer.
   bool IsShort() const {
     if (!Pass::kWidens) return length_ <= kRunTerms<Work> * Io::kCount;
-    if (Pass::kBackward) return length_ <= 256;
+    if (Pass::kBackward || !kInterleaves) return length_ <= 256;
     return length_ < std::max<int64_t>(64, (length_ % Io::kCount == 0 ? 8 : 12) * Io::kCount);
   }
 
@@ -284,7 +286,7 @@ class Rows {
     const int64_t ahead = (next.count != 0 ? block.count * length : ahead_) + Pass::kPage / 2;
     RowWriter<Pass, Stores> writer{
         pass, factors.inverse, factors.projection, first_scale, begin, end, ahead, rest};
-    for (int64_t first = 0; first < next.count; first += kWideLanes) {
+    for (int64_t first = 0; kInterleaves && first < next.count; first += kWideLanes) {
       const auto accumulate = [&](auto& chain, int64_t row, int64_t position,
                                   auto extent) L2NORM_INLINE_LAMBDA {
         Io::ReadBackwards(position, extent, [&](int64_t i, auto part) L2NORM_INLINE_LAMBDA {
