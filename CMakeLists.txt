@@ -17,6 +17,7 @@ set(L2NORM_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF or AUTO (if n
 set(L2NORM_TYPES "float32;float64;float16;bfloat16" CACHE STRING "Element types of the CPU kernels")
 option(L2NORM_GRADIENT "Build the gradient's CPU kernels" ON)
 option(L2NORM_COSINE "Build the cosine similarity's CPU kernels" ON)
+set(L2NORM_NOTICES "" CACHE PATH "A folder with the licences of what the compiler embeds")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -29,6 +30,11 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include(cmake/Compiler.cmake)
 include(cmake/Headers.cmake)
 include(cmake/Libraries.cmake)
+
+install(FILES NOTICES.md TYPE DOC)
+if(L2NORM_NOTICES)
+  install(DIRECTORY "${L2NORM_NOTICES}/" TYPE DOC)
+endif()
 
 add_subdirectory(plugin/core)
 if(L2NORM_CPU)

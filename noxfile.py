@@ -1,10 +1,12 @@
-"""`nox` sets up and runs every test. `nox --list` shows the other sessions."""
+"""`nox` sets up and runs the tests that a contributor needs. `nox --list` shows the rest."""
 
 import os
 import re
 import shutil
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import nox
 
@@ -29,6 +31,15 @@ ZIG_TARGETS = {
     "macosx_11_0_arm64": "aarch64-macos.11.0",
 }
 PLATFORMS = (LINUX, *ZIG_TARGETS)
+LLVM_LIBRARIES = ("libcxx", "libcxxabi", "libunwind")
+CUDA = "13.0.*"
+# These take long, or need CUDA, another compiler or a large package. `other_tests` runs them.
+LEFT_TO_CI = (
+    *("cuda", "docs", "packaging", "parity", "phones", "trt", "training"),
+    *(f"native/test_{name}.py" for name in ("arm_instructions", "other_builds")),
+    *(f"graph/test_{name}.py" for name in ("emulated", "other_types", "tools_on_all_pairs")),
+    *(f"exporter/test_{name}.py" for name in ("models", "search_example")),
+)
 OLDEST_SAMPLE = (
     *(f"graph/test_{name}.py" for name in ("files", "neighbours", "old_opsets", "renamed")),
     *(f"cli/test_{name}.py" for name in ("commands", "export", "reports", "verify")),
@@ -37,8 +48,15 @@ OLDEST_SAMPLE = (
     "stored",
     "training/test_trainer.py",
 )
-# The sessions of one run share each build.
+# The sessions of one run share each wheel.
 built_wheels: dict[str, Path] = {}
+
+
+class Toolchain(NamedTuple):
+    """CMake's definitions that choose it, and the licence of each library that it embeds."""
+
+    definitions: Mapping[str, str | Path]
+    notices: Mapping[str, Path]
 
 
 def install(session: nox.Session, group: str, *requirements: str) -> None:
@@ -56,7 +74,7 @@ def provide_nvcc(session: nox.Session) -> str:
     """The machine's own, or else NVIDIA's from PyPI."""
     if nvcc := shutil.which("nvcc"):
         return nvcc
-    session.install("cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*")
+    session.install(f"cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]=={CUDA}")
     toolkit = installed(session, "nvidia/cu13")
     session.env["PATH"] = f"{toolkit / 'bin'}{os.pathsep}{os.environ['PATH']}"
     session.env["LIBRARY_PATH"] = str(toolkit / "lib")
@@ -70,30 +88,64 @@ def provide_onnxruntime_gpu(session: nox.Session) -> None:
     session.env["ONNXRUNTIME_GPU_DIR"] = str(folder)
 
 
-def toolchain(session: nox.Session, platform: str) -> dict[str, str]:
-    """Install the compilers for a wheel, and return the CMake definitions that choose them."""
-    if platform in ZIG_TARGETS:
-        install(session, "cross-build")
-        return {
-            "CMAKE_TOOLCHAIN_FILE": str(Path("cmake/zig.cmake").absolute()),
-            "ZIG": str(installed(session, "ziglang/zig")),
-            "ZIG_TARGET": ZIG_TARGETS[platform],
-            "L2NORM_CUDA": "OFF",
-        }
+def zig_toolchain(session: nox.Session, platform: str) -> Toolchain:
+    install(session, "cross-build")
+    zig = installed(session, "ziglang")
+    notices = {name: zig / "lib" / name / "LICENSE.TXT" for name in LLVM_LIBRARIES}
+    notices["zig"] = zig / "LICENSE"
+    if platform == "win_amd64":
+        notices["mingw-w64"] = zig / "lib/libc/mingw/COPYING"
+    definitions = {
+        "CMAKE_TOOLCHAIN_FILE": Path("cmake/zig.cmake").absolute(),
+        "ZIG": zig / "zig",
+        "ZIG_TARGET": ZIG_TARGETS[platform],
+        "L2NORM_CUDA": "OFF",
+    }
+    return Toolchain(definitions, notices)
+
+
+def gcc_toolchain(session: nox.Session, cuda: bool) -> Toolchain:
     prefix = session.cache_dir.absolute() / "gcc"
     session.run("python", "cmake/fetch_conda.py", prefix, *LINUX_COMPILER)
     # This file would make every library search the compiler's folder on the user's machine.
     for specs in prefix.glob("lib/gcc/*/*/specs"):
         specs.unlink()
-    compiler = str(prefix / "bin" / "x86_64-conda-linux-gnu-g++")
-    return {
+    compiler = prefix / "bin" / "x86_64-conda-linux-gnu-g++"
+    notices = {"libstdc++": prefix / "share/licenses/gcc/RUNTIME.LIBRARY.EXCEPTION"}
+    definitions: dict[str, str | Path] = {
         "CMAKE_CXX_COMPILER": compiler,
-        "CMAKE_CUDA_COMPILER": provide_nvcc(session),
-        "CMAKE_CUDA_HOST_COMPILER": compiler,
         # The oldest systems that the wheel serves have older ones.
         "CMAKE_SHARED_LINKER_FLAGS": "-static-libstdc++ -static-libgcc",
-        "L2NORM_CUDA": "ON",
+        "L2NORM_CUDA": "OFF",
     }
+    if cuda:
+        definitions["L2NORM_CUDA"] = "ON"
+        definitions["CMAKE_CUDA_COMPILER"] = provide_nvcc(session)
+        definitions["CMAKE_CUDA_HOST_COMPILER"] = compiler
+        session.install(f"cuda-toolkit[cudart]=={CUDA}")
+        notices["cuda-runtime"] = installed(session, "nvidia_cuda_runtime-*/licenses/License.txt")
+    return Toolchain(definitions, notices)
+
+
+def compile_wheel(session: nox.Session, platform: str, cuda: bool = True) -> Path:
+    """With pip, as a user would. The objects are kept, so adding CUDA compiles nothing again."""
+    install(session, "native-build")
+    is_zig = platform in ZIG_TARGETS
+    toolchain = zig_toolchain(session, platform) if is_zig else gcc_toolchain(session, cuda)
+    folder = Path(tempfile.mkdtemp(dir=session.create_tmp())).absolute()
+    for name, notice in toolchain.notices.items():
+        (folder / "notices" / name).mkdir(parents=True)
+        shutil.copy(notice, folder / "notices" / name)
+    definitions = {
+        **toolchain.definitions,
+        "L2NORM_NOTICES": folder / "notices",
+        "CMAKE_COMPILE_WARNING_AS_ERROR": "ON",
+    }
+    settings = [f"-Ccmake.define.{name}={value}" for name, value in definitions.items()]
+    settings += [f"-Cwheel.tags=py3-none-{platform}", f"-Cbuild-dir=build/wheels/{platform}"]
+    session.run("python", "-m", "pip", "wheel", "--no-deps", "-qw", folder, *settings, ".")
+    [wheel] = folder.glob("*.whl")
+    return wheel
 
 
 def audit(session: nox.Session, wheel: Path) -> None:
@@ -108,16 +160,10 @@ def audit(session: nox.Session, wheel: Path) -> None:
 
 
 def build_wheel(session: nox.Session, platform: str) -> Path:
-    """Build it with pip, as a user would, check it, and put it in dist/."""
-    if platform in built_wheels:
-        return built_wheels[platform]
-    install(session, "wheels")
-    definitions = {**toolchain(session, platform), "CMAKE_COMPILE_WARNING_AS_ERROR": "ON"}
-    settings = [f"-Ccmake.define.{name}={value}" for name, value in definitions.items()]
-    settings.append(f"-Cwheel.tags=py3-none-{platform}")
-    with tempfile.TemporaryDirectory() as folder:
-        session.run("python", "-m", "pip", "wheel", "--no-deps", "-qw", folder, *settings, ".")
-        [wheel] = Path(folder).glob("*.whl")
+    """Build it, check it, and put it in dist/."""
+    if platform not in built_wheels:
+        wheel = compile_wheel(session, platform)
+        install(session, "wheels")
         if platform.startswith("manylinux"):
             audit(session, wheel)
         session.run("twine", "check", "--strict", wheel)
@@ -127,11 +173,20 @@ def build_wheel(session: nox.Session, platform: str) -> Path:
     return built_wheels[platform]
 
 
-def install_wheel(session: nox.Session, group: str, *extras: str) -> None:
+def install_wheel(session: nox.Session, wheel: Path, group: str, *extras: str) -> None:
     """Test what users install."""
-    wheel = build_wheel(session, LINUX)
     install(session, group, f"{wheel}[{','.join(extras)}]")
     session.install("--no-deps", "--force-reinstall", str(wheel))  # in a reused environment
+
+
+def install_everything(session: nox.Session) -> None:
+    install_wheel(session, build_wheel(session, LINUX), "test", *TESTED_EXTRAS)
+    provide_nvcc(session)
+    provide_onnxruntime_gpu(session)
+
+
+def in_tests(*names: str, option: str = "") -> list[str]:
+    return [f"{option}runtime_tests/{name}" for name in names]
 
 
 def pytest(session: nox.Session, markers: str, *options: str) -> None:
@@ -152,39 +207,39 @@ def has_emulators(session: nox.Session) -> bool:
 
 @nox.session(default=False)
 def wheels(session: nox.Session) -> None:
-    """Build every platform's wheel into dist/, or those whose tags are given."""
+    """Build the sdist and every platform's wheel into dist/, or the wheels whose tags are given."""
     if unknown := set(session.posargs) - set(PLATFORMS):
         session.error(f"There is no wheel for {', '.join(unknown)}. Choose from {PLATFORMS}.")
     for platform in session.posargs or PLATFORMS:
         build_wheel(session, platform)
+    if not session.posargs:
+        session.run("python", "-m", "build", "--sdist", "--outdir", DIST, silent=True)
+        session.run("twine", "check", "--strict", *DIST.glob("*.tar.gz"))
 
 
-@nox.session
+@nox.session(reuse_venv=True)
 def tests(session: nox.Session) -> None:
-    """The installed wheel, on the newest ONNX Runtime."""
-    install_wheel(session, "test", *TESTED_EXTRAS)
-    provide_nvcc(session)
-    provide_onnxruntime_gpu(session)
-    pytest(session, "not (training_api or huge or sanitizers or arm or wheels or wine)")
+    """The quicker tests, on a wheel that has only the CPU kernels."""
+    wheel = compile_wheel(session, LINUX, cuda=False)
+    install_wheel(session, wheel, "test-quick", "cpu", "torch", "chart")
+    pytest(session, "not (training_api or huge)", *in_tests(*LEFT_TO_CI, option="--ignore="))
+
+
+@nox.session(default=False, requires=["wheels"])
+def other_tests(session: nox.Session) -> None:
+    """All that `tests` leaves out: CUDA, large models, sanitizers, emulators and the wheels."""
+    install_everything(session)
+    not_emulated = "" if has_emulators(session) else "or arm or wine"
+    pytest(session, f"not (training_api or huge {not_emulated})", *in_tests(*LEFT_TO_CI))
 
 
 @nox.session(default=False)
-def other_builds(session: nox.Session) -> None:
-    """The native code again: under the sanitizers, on emulated CPUs, and in the other wheels."""
-    install_wheel(session, "test", *TESTED_EXTRAS)
-    for platform in ZIG_TARGETS:
-        build_wheel(session, platform)
-    emulated = "or arm or wine" if has_emulators(session) else ""
-    pytest(session, f"sanitizers or wheels {emulated}")
-
-
-@nox.session
 def training(session: nox.Session) -> None:
     """The training API, and the library again, on ONNX Runtime 1.19.2 (Python 3.12 at most)."""
-    install_wheel(session, "test-base", "train", "torch")
+    install_wheel(session, build_wheel(session, LINUX), "test-base", "train", "torch")
     left_out: tuple[str, ...] = ("cli", "exporter", "packaging", "trt", "verify")
     left_out += ("graph/test_tools*", "training/test_step_losses.py")
-    need_other_packages = [f"--ignore-glob=runtime_tests/{name}" for name in left_out]
+    need_other_packages = in_tests(*left_out, option="--ignore-glob=")
     pytest(session, "training_api or every_onnxruntime", *need_other_packages)
 
 
@@ -196,19 +251,15 @@ def oldest(session: nox.Session) -> None:
     install(session, "test-runner", *floors, str(build_wheel(session, LINUX)))
     # The oldest ONNX Runtime cannot run that test's stock file.
     left_out = "--deselect=runtime_tests/cli/test_verify.py::test_other_types[double]"
-    sample = (f"runtime_tests/{name}" for name in OLDEST_SAMPLE)
-    pytest(session, "not training_api", left_out, *sample)
+    pytest(session, "not training_api", left_out, *in_tests(*OLDEST_SAMPLE))
 
 
 @nox.session(default=False)
 def newest_torch(session: nox.Session) -> None:
     """Exporting and the PyTorch op, on the newest PyTorch in place of the pinned one."""
-    install_wheel(session, "test-models", "cpu", "torch")
+    install_wheel(session, build_wheel(session, LINUX), "test-models", "cpu", "torch")
     session.run("python", "-c", "import torch; print('torch', torch.__version__)")
-    folders = [
-        f"runtime_tests/{name}" for name in ("exporter", "torch_op", "training/test_twins.py")
-    ]
-    pytest(session, "not training_api", *folders)
+    pytest(session, "not training_api", *in_tests("exporter", "torch_op", "training/test_twins.py"))
 
 
 @nox.session(default=False)
@@ -238,14 +289,13 @@ def lint(session: nox.Session) -> None:
 @nox.session(default=False)
 def matrix(session: nox.Session) -> None:
     """Print every back end's worst errors."""
-    install_wheel(session, "test", *TESTED_EXTRAS)
-    provide_onnxruntime_gpu(session)
+    install_everything(session)
     session.run("python", "-m", "runtime_tests.parity", *session.posargs)
 
 
 @nox.session(default=False)
 def slow(session: nox.Session) -> None:
     """Tensors of more than 2³¹ elements, and the planted faults."""
-    install_wheel(session, "test", *TESTED_EXTRAS)
+    install_everything(session)
     session.run("pytest", "-m", "huge and not gpu")
     session.run("python", "-m", "runtime_tests.planted_faults")

@@ -5,9 +5,10 @@ function(l2norm_find_headers variable)
   set(search ${variable} ${arg_HEADER} PATH_SUFFIXES ${arg_SUFFIXES} VALIDATOR ${arg_VALIDATOR}
       DOC "Include folder of ${arg_DESCRIPTION}")
   find_path(${search})
+  set(prefix "${PROJECT_BINARY_DIR}/headers/${variable}")
+  install(DIRECTORY "${prefix}/notices/" TYPE DOC OPTIONAL)
 
   if(NOT ${variable})
-    set(prefix "${PROJECT_BINARY_DIR}/headers/${variable}")
     set(reason "Python was not found")
     find_package(Python QUIET COMPONENTS Interpreter)
     if(Python_FOUND)

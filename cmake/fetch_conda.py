@@ -2,7 +2,10 @@
 
 import argparse
 import asyncio
+import json
 import os
+import shutil
+from pathlib import Path
 
 from rattler import Gateway, Platform, VirtualPackage, install, solve
 
@@ -22,6 +25,15 @@ async def fetch(prefix: str, specs: list[str], platform: Platform, no_deps: bool
             virtual_packages=VirtualPackage.detect() if platform == Platform.current() else [],
         )
     await install(records, prefix, platform=platform, show_progress=False)
+    if no_deps:
+        copy_licence(Path(prefix))
+
+
+def copy_licence(prefix: Path) -> None:
+    """Into notices/. A package keeps its licence beside the files that it installs."""
+    [record] = (json.loads(path.read_bytes()) for path in prefix.glob("conda-meta/*.json"))
+    (folder := prefix / "notices" / record["name"]).mkdir(parents=True, exist_ok=True)
+    shutil.copy(Path(record["extracted_package_dir"], "info", "licenses", "LICENSE"), folder)
 
 
 if __name__ == "__main__":

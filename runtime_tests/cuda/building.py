@@ -1,4 +1,4 @@
-"""The offline build of the CUDA library alone, and of the C++ plugin if its headers are given."""
+"""The C++ TensorRT plugin, built without the CPU kernels."""
 
 import functools
 import os

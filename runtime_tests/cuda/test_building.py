@@ -8,7 +8,8 @@ import pytest
 from l2norm import native, spec
 from l2norm.native import cuda
 from runtime_tests import builds
-from runtime_tests.cuda import building
+
+needs_the_kernels = pytest.mark.skipif(not cuda.is_built(), reason="built without nvcc")
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on PATH")
@@ -17,8 +18,9 @@ def test_an_installation_with_nvcc_has_the_kernels():
     assert cuda.is_built()
 
 
-def test_the_library_builds_alone_with_no_warning_and_exports_only_its_abi():
-    library = building.built() / "libl2norm_cuda.so"
+@needs_the_kernels
+def test_the_library_exports_only_its_abi():
+    library = native.require_library("l2norm_cuda")
     exported = builds.run(
         "nm", "--dynamic", "--defined-only", "--format=just-symbols", library
     ).split()
@@ -27,10 +29,11 @@ def test_the_library_builds_alone_with_no_warning_and_exports_only_its_abi():
     assert "libcuda" not in builds.run("ldd", library)
 
 
+@needs_the_kernels
 def test_a_launch_without_a_gpu_is_an_error_and_no_crash():
     if cuda.devices():
         pytest.skip("this machine has a GPU")
-    library = cuda.load(building.built() / "libl2norm_cuda.so")
+    library = cuda.load(native.require_library("l2norm_cuda"))
     x = np.ones((2, 4), np.float32)
     problem = native.describe("float32", x.shape, spec.Attributes())
     error = library.l2norm_cuda_forward(problem, x.ctypes.data, None, x.ctypes.data, None, None)

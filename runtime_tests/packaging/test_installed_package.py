@@ -1,15 +1,17 @@
 """The wheel as users get it. `nox` builds it."""
 
+import os
 import shutil
 import sys
 import venv
-from importlib import resources
+from importlib import metadata, resources
 from pathlib import Path
 
 import onnxruntime
 import pytest
 
 from runtime_tests import arm64, builds
+from runtime_tests.phones.building import SMALLEST
 from runtime_tests.stored.test_stored_model import FUSED
 
 pytestmark = pytest.mark.packaging
@@ -33,6 +35,19 @@ def test_the_wheel_serves_a_model_without_torch_or_a_compiler(tmp_path):
     bare = {"env": {"PATH": str(python.parent)}, "cwd": tmp_path}
     assert builds.run(python, "-c", SERVE, FUSED, **bare) == SERVED
     builds.run(python.with_name("l2norm"), "verify", FUSED, **bare)
+
+
+def test_the_sdist_installs_and_its_demo_runs(tmp_path):
+    sdist = builds.ROOT / "dist" / f"l2norm-{metadata.version('l2norm')}.tar.gz"
+    # The wheels show that the rest compiles.
+    quick = {"L2NORM_CUDA": "OFF", **SMALLEST}
+    options = [f"-Ccmake.define.{name}={value}" for name, value in quick.items()]
+    options += ["--no-deps", "--no-cache-dir", f"--target={tmp_path / 'site'}"]
+    builds.run(sys.executable, "-m", "pip", "install", *options, sdist)
+    there = {"env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}, "cwd": tmp_path}
+    found = "import l2norm; print(l2norm.ort.library_path())"
+    assert builds.run(sys.executable, "-c", found, **there).startswith(str(tmp_path))
+    assert "agrees" in builds.run(tmp_path / "site" / "bin" / "l2norm", "demo", **there)
 
 
 def test_importing_the_package_loads_no_framework():

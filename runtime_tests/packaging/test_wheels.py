@@ -12,6 +12,7 @@ pytestmark = pytest.mark.wheels
 
 C_ABI = {
     *("l2norm_cpu_forward", "l2norm_cpu_backward", "l2norm_cpu_cosine_similarity"),
+    *("l2norm_cpu_mixed_cosine_similarity", "l2norm_cpu_pairwise_cosine_similarity"),
     *("l2norm_cpu_instruction_set", "l2norm_cpu_use_instruction_set", "l2norm_range_parallel_for"),
 }
 EXPORTS = {
@@ -21,6 +22,7 @@ EXPORTS = {
         *("l2norm_ort_use_float16_kernels", "l2norm_ort_use_instruction_set"),
     },
 }
+OF_ZIG = {"libcxx", "libcxxabi", "libunwind", "zig"}
 every_library = pytest.mark.parametrize("name", EXPORTS)
 
 
@@ -88,3 +90,20 @@ def test_cuda(name, tmp_path):
     binary = lief.ELF.parse(library("manylinux_2_28_x86_64", f"lib{name}.so", tmp_path))
     assert binary.has_section(".nv_fatbin")
     assert_needs_only_linux(binary)
+
+
+@pytest.mark.parametrize(
+    ("platform", "of_the_compiler"),
+    [
+        ("manylinux_2_28_x86_64", {"cuda-runtime", "libstdc++"}),
+        ("manylinux_2_28_aarch64", OF_ZIG),
+        ("macosx_11_0_arm64", OF_ZIG),
+        ("win_amd64", {*OF_ZIG, "mingw-w64"}),
+    ],
+)
+def test_it_carries_the_licence_of_all_that_it_embeds(platform, of_the_compiler, tmp_path):
+    notices = builds.unpacked_wheel(platform, tmp_path) / "notices"
+    names = {file.parent.name for file in notices.glob("*/*") if file.stat().st_size}
+    assert names == {"libhwy", "onnxruntime-cpp", *of_the_compiler}
+    listing = (notices / "NOTICES.md").read_text()
+    assert [name for name in names if f"`{name}`" not in listing] == []
