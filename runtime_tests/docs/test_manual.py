@@ -16,7 +16,7 @@ import l2norm
 from runtime_tests import builds
 
 ROOT = builds.ROOT
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 # Stated, so that a block cannot stop running unnoticed. The other pages have none to run.
 BLOCKS_TO_RUN = {
     "README.md": 2,

@@ -1,5 +1,6 @@
 """The wheel as users get it. `nox` builds it."""
 
+import json
 import os
 import shutil
 import sys
@@ -47,7 +48,9 @@ def test_the_sdist_installs_and_its_demo_runs(tmp_path):
     there = {"env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}, "cwd": tmp_path}
     found = "import l2norm; print(l2norm.ort.library_path())"
     assert builds.run(sys.executable, "-c", found, **there).startswith(str(tmp_path))
-    assert "agrees" in builds.run(tmp_path / "site" / "bin" / "l2norm", "demo", **there)
+    demo = json.loads(builds.run(tmp_path / "site" / "bin" / "l2norm", "demo", "--json", **there))
+    assert demo["sites"]
+    assert max(route["error"] for route in demo["routes"]) < 1e-6
 
 
 def test_importing_the_package_loads_no_framework():
