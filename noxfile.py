@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,8 +37,11 @@ CUDA = "13.0.*"
 LEFT_TO_CI = (
     *("cuda", "docs", "packaging", "parity", "phones", "trt", "training"),
     *(f"native/test_{name}.py" for name in ("arm_instructions", "other_builds")),
-    *(f"graph/test_{name}.py" for name in ("emulated", "other_types", "tools_on_all_pairs")),
-    *(f"exporter/test_{name}.py" for name in ("models", "search_example")),
+    *(
+        f"graph/test_{name}.py"
+        for name in ("emulated", "models", "other_types", "tools_on_all_pairs")
+    ),
+    *(f"exporter/test_{name}.py" for name in ("against_stock", "models", "search_example")),
 )
 OLDEST_SAMPLE = (
     *(f"graph/test_{name}.py" for name in ("files", "neighbours", "old_opsets", "renamed")),
@@ -173,6 +176,13 @@ def build_wheel(session: nox.Session, platform: str) -> Path:
     return built_wheels[platform]
 
 
+def build_release(session: nox.Session, platforms: Iterable[str]) -> None:
+    for platform in platforms:
+        build_wheel(session, platform)
+    session.run("python", "-m", "build", "--sdist", "--outdir", DIST, silent=True)
+    session.run("twine", "check", "--strict", *DIST.glob("*.tar.gz"))
+
+
 def install_wheel(session: nox.Session, wheel: Path, group: str, *extras: str) -> None:
     """Test what users install."""
     install(session, group, f"{wheel}[{','.join(extras)}]")
@@ -210,11 +220,7 @@ def wheels(session: nox.Session) -> None:
     """Build the sdist and every platform's wheel into dist/, or the wheels whose tags are given."""
     if unknown := set(session.posargs) - set(PLATFORMS):
         session.error(f"There is no wheel for {', '.join(unknown)}. Choose from {PLATFORMS}.")
-    for platform in session.posargs or PLATFORMS:
-        build_wheel(session, platform)
-    if not session.posargs:
-        session.run("python", "-m", "build", "--sdist", "--outdir", DIST, silent=True)
-        session.run("twine", "check", "--strict", *DIST.glob("*.tar.gz"))
+    build_release(session, session.posargs or PLATFORMS)
 
 
 @nox.session(reuse_venv=True)
@@ -225,9 +231,10 @@ def tests(session: nox.Session) -> None:
     pytest(session, "not (training_api or huge)", *in_tests(*LEFT_TO_CI, option="--ignore="))
 
 
-@nox.session(default=False, requires=["wheels"])
+@nox.session(default=False)
 def other_tests(session: nox.Session) -> None:
     """All that `tests` leaves out: CUDA, large models, sanitizers, emulators and the wheels."""
+    build_release(session, PLATFORMS)
     install_everything(session)
     not_emulated = "" if has_emulators(session) else "or arm or wine"
     pytest(session, f"not (training_api or huge {not_emulated})", *in_tests(*LEFT_TO_CI))
