@@ -77,6 +77,19 @@ def test_function_that_imports_an_older_opset(floor):
     assert fuse_checked(model)[1].sites
 
 
+def test_function_that_takes_a_body_from_its_call():
+    functions = f"""{HEADER} Pick <body> (c) => (w) {{
+        w = If<then_branch: graph = @body, else_branch: graph = @body>(c) }}"""
+    body = """c = Constant<value = bool {1}>()
+        z = local.Pick<body = shift () => (float a) { a = Constant<value_float = 2.0>() }>(c)
+        w = Add(x, z) y = LpNormalization(w)"""
+    model = parse(body, functions=functions)
+    fused, report = l2norm.fuse(model)
+    assert len(report.sites) == 1
+    feeds = make_feeds(model)
+    assert_same(run(fused, feeds, kernel=True), run(model, feeds))
+
+
 def test_fused_scale_is_not_reshaped_at_run_time():
     fused, _ = fuse_checked(parse(f"{NORM} u = Div(x, n) y = Mul(u, g4)"))
     assert "Shape" not in op_types(fused.functions[0])
