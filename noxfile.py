@@ -35,7 +35,12 @@ LLVM_LIBRARIES = ("libcxx", "libcxxabi", "libunwind")
 CUDA = "13.0.*"
 # These take long, or need CUDA, another compiler or a large package. `other_tests` runs them.
 LEFT_TO_CI = (
-    *("cuda", "docs", "packaging", "parity", "phones", "trt", "training"),
+    *("cuda", "docs", "packaging", "parity", "phones", "trt"),
+    *(
+        f"training/{file.name}"
+        for file in sorted(Path("runtime_tests/training").glob("test_*.py"))
+        if file.name not in ("test_trainer.py", "test_twins.py")
+    ),
     *(f"native/test_{name}.py" for name in ("arm_instructions", "other_builds")),
     *(
         f"graph/test_{name}.py"
@@ -236,8 +241,8 @@ def other_tests(session: nox.Session) -> None:
     """All that `tests` leaves out: CUDA, large models, sanitizers, emulators and the wheels."""
     build_release(session, PLATFORMS)
     install_everything(session)
-    not_emulated = "" if has_emulators(session) else "or arm or wine"
-    pytest(session, f"not (training_api or huge {not_emulated})", *in_tests(*LEFT_TO_CI))
+    not_emulated = "" if has_emulators(session) else " or arm or wine"
+    pytest(session, f"not (training_api or huge{not_emulated})", *in_tests(*LEFT_TO_CI))
 
 
 @nox.session(default=False)

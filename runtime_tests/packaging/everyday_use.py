@@ -54,7 +54,7 @@ def test_fuse_in_place_with_external_weights_and_verify(tmp_path):
 
     command("fuse", path, "-o", path)
     fused = onnx.load(path, load_external_data=False)
-    assert [node.op_type for node in fused.graph.node] == ["MatMul", spec.FORWARD]
+    assert [node.op_type for node in fused.graph.node] == ["MatMul", "Size", spec.FORWARD]
     assert [tensor.name for tensor in fused.graph.initializer if tensor.external_data] == ["w"]
     # Only the kernel survives such values, whose squares overflow.
     [y] = l2norm.ort.session(path).run(None, {"x": x * np.float32(2**80)})
