@@ -103,7 +103,7 @@ def zig_toolchain(session: nox.Session, platform: str) -> Toolchain:
     notices["zig"] = zig / "LICENSE"
     if platform == "win_amd64":
         notices["mingw-w64"] = zig / "lib/libc/mingw/COPYING"
-    definitions = {
+    definitions: dict[str, str | Path] = {
         "CMAKE_TOOLCHAIN_FILE": Path("cmake/zig.cmake").absolute(),
         "ZIG": zig / "zig",
         "ZIG_TARGET": ZIG_TARGETS[platform],
