@@ -23,8 +23,8 @@ const char* CheckEpsilons(const Epsilons<double>& epsilons) {
 }
 
 const char* CheckProblem(const l2norm_problem& problem) {
+  if (!IsElementType(problem.type)) return "the type must be float32, float64, float16 or bfloat16";
   auto bytes = static_cast<int64_t>(ElementSize(problem.type));
-  if (bytes == 0) return "the type must be float32, float64, float16 or bfloat16";
   for (const int64_t extent : {problem.outer, problem.length, problem.inner}) {
     // An empty tensor's other extents must fit too, so that no partial product overflows.
     if (const char* error = MultiplyInto(bytes, extent == 0 ? 1 : extent)) return error;

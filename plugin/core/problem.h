@@ -47,11 +47,14 @@ bool Overlap(const void* first, size_t first_bytes, const void* second, size_t s
 // An output that lies exactly over the input cannot: the kernels write each element last.
 bool Clobbers(const Operands& operands, const void* input, int64_t count);
 
-// 0 for a type that the operator does not have.
+inline bool IsElementType(int32_t type) {
+  return type == L2NORM_FLOAT32 || type == L2NORM_FLOAT64 || type == L2NORM_FLOAT16 ||
+         type == L2NORM_BFLOAT16;
+}
+
 inline size_t ElementSize(int32_t type) {
   if (type == L2NORM_FLOAT16 || type == L2NORM_BFLOAT16) return 2;
-  if (type == L2NORM_FLOAT32) return 4;
-  return type == L2NORM_FLOAT64 ? 8 : 0;
+  return type == L2NORM_FLOAT64 ? 8 : 4;
 }
 
 inline int64_t ElementCount(const l2norm_problem& problem) {

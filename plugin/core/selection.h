@@ -30,7 +30,7 @@ inline const char* CheckBuilt(Computation computation, int32_t type) {
                ? "this library was built without the gradient (L2NORM_GRADIENT=OFF)"
                : "this library was built without the cosine similarity (L2NORM_COSINE=OFF)";
   }
-  if (ElementSize(type) != 0 && !BuildsType(type)) {
+  if (IsElementType(type) && !BuildsType(type)) {
     return "this library was built without that element type (see L2NORM_TYPES)";
   }
   return nullptr;

@@ -54,8 +54,8 @@ class ChangeWatcher(Watcher):
                 for name, buffer in self._model.named_buffers()
                 if buffer not in self._statistics and not self._is_idle_count(name)
             }
-            for name in earlier.keys() & buffers.keys():
-                if not repeats.same(earlier[name], buffers[name], tolerance=0):
+            for name, buffer in buffers.items():
+                if name in earlier and not repeats.same(earlier[name], buffer, tolerance=0):
                     raise cannot_keep(f"the change of the buffer {name!r} in each call", _REASON)
             earlier.update(buffers)
             return outputs

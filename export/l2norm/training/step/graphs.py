@@ -230,7 +230,7 @@ def _drop_unchanged(trace: Trace, outputs: list[str]) -> list[str]:
     before = {step_format.NEXT + name: node for name, node in trace.inputs.items()}
     results = zip(outputs, trace.results, strict=True)
     kept = {name: node for name, node in results if node is not before.get(name)}
-    for name in kept.keys() & before.keys():
+    for name in sorted(kept.keys() & before.keys()):
         old, new = (node.meta["val"] for node in (before[name], kept[name]))
         if (old.dtype, str(old.shape)) != (new.dtype, str(new.shape)):
             weight = name.removeprefix(step_format.NEXT)
