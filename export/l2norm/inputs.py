@@ -69,8 +69,8 @@ def is_fixed(size: int | ir.SymbolicDim) -> bool:
 
 
 def cannot_run(model: Path, cause: Exception, file: Path | None) -> L2NormError:
-    hint = "" if file else " If the generated inputs do not suit it, give sizes or inputs."
-    return L2NormError(f"cannot run {str(model)!r}: {cause}{hint}")
+    hint = " If the generated inputs do not suit it, give --size NAME=N or --inputs FILE.npz."
+    return L2NormError(f"cannot run {str(model)!r}: {cause}{'' if file else hint}")
 
 
 def _parse_sizes(sizes: Sequence[str], values: Sequence[ir.Value]) -> dict[str, list[int]]:

@@ -174,7 +174,7 @@ def test_bad_inputs_get_one_message(arrays, cause):
 
 @pytest.mark.parametrize(
     ("size", "cause"),
-    [("n", "NAME=SIZE"), ("m=3", "['n']"), ("n=999999999", "limit"), ("x=2x7", "cannot run")],
+    [("n", "NAME=SIZE"), ("m=3", "['n']"), ("n=999999999", "limit"), ("x=2x7", "--size NAME")],
 )
 def test_bad_sizes_get_one_message(size, cause):
     assert cause in error_of("verify", write_fused("fused.onnx"), "--size", size)
