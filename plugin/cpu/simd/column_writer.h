@@ -31,6 +31,8 @@ class ColumnWriter {
     const View factors = factors_;
     const int64_t period = period_;
     const int64_t ahead = ahead_;
+    // This tile may have left L2 since it was summed.
+    const int64_t near = span_ > inner_ ? Pass::kPage : inner_;
     due_ += count;
     do {
       const Vector scale = scale_;
@@ -38,7 +40,8 @@ class ColumnWriter {
       int64_t at = at_;
       int64_t row = row_;
       for (; at <= last; at += kLine) {
-        if (ahead != 0) pass.template PrefetchInputs<kL2>(at + ahead);
+        if (ahead != 0) pass.template PrefetchInputs<kL1>(at + ahead);
+        pass.template PrefetchInputs<kL1>(at + near);
         HWY_UNROLL(8)
         for (int64_t i = 0; i < kLine; i += Io::kCount) {
           Write(pass, at + i, typename Io::StreamedIfAble{}, factors, row + i, scale);

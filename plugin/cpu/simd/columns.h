@@ -74,10 +74,9 @@ class Columns {
   HWY_NOINLINE void WriteWhileMeasuring(const Block block, const View& factors, const Block next,
                                         int64_t begin, int64_t end, Sums& sums,
                                         Rest& /*rest*/) const {
-    // The processor follows a run's streams by itself only if they are long.
-    const bool prefetches = next.count != 0 && width_ < Pass::kPage / (Pass::kBackward ? 2 : 1);
-    // The gradient has twice as many, which leaves none for the writer. In 16 bits it is limited by
-    // arithmetic instead.
+    // The gradient reads twice as many streams. Where they are long, it leaves them to the
+    // processor's own prefetching and takes no turns. In 16 bits it is limited by arithmetic.
+    const bool prefetches = next.count != 0 && (!Pass::kBackward || width_ < Pass::kPage / 2);
     const bool takes_turns = !Pass::kBackward || (prefetches && sizeof(Element) > 2);
     const int64_t lead = takes_turns ? inner_ * std::max(kRun, Pass::kPage / inner_) : 0;
     Writer writer(pass_, block, factors, begin, end, inner_, period_,

@@ -30,11 +30,13 @@ class Rows {
       : pass_(call, CachesFor(call).last / 16 * (call.pool == nullptr ? 7 : 10)),
         rows_(call.problem.outer),
         length_(call.problem.length),
-        overlaps_(GainsByOverlap()),
+        overlaps_(GainsByOverlap(CachesFor(call).last)),
         streams_(pass_.may_stream && (overlaps_ || (Joins() && IsAligned(0)))),
         block_rows_(BlockRows(CachesFor(call).first)),
+        leaves_l1_(length_ >
+                   std::max(kLeastBlockElements, CachesFor(call).first / 2 / Pass::kBytes)),
         // Where fetching the output would not help, x is fetched instead, which saves a branch.
-        prefetched_(streams_ || length_ > kLeastBlockElements ? pass_.x : pass_.out),
+        prefetched_(streams_ || leaves_l1_ ? pass_.x : pass_.out),
         ahead_(PrefetchDistance(CachesFor(call).second)) {
     if constexpr (Pass::kScaled) {
       HWY_UNROLL(1)
@@ -178,8 +180,8 @@ class Rows {
       const auto write = [&](int64_t i, auto extent) L2NORM_INLINE_LAMBDA {
         if constexpr (kPrefetches<decltype(extent)>) {
           const int64_t next = offset + i + self.ahead_;
-          count > kLeastBlockElements ? pass.template PrefetchInputs<kL2>(next)
-                                      : pass.template PrefetchInputs<kL1>(next);
+          self.leaves_l1_ ? pass.template PrefetchInputs<kL2>(next)
+                          : pass.template PrefetchInputs<kL1>(next);
         }
         const int64_t position = begin + i;
         const Vector scales = self.pass_.ScalesFrom(position, extent);
@@ -239,9 +241,11 @@ class Rows {
   bool Joins() const { return kCanJoin && length_ <= kJoinedLength; }
   bool IsAligned(int64_t at) const { return pass_.ToLine(at) % Io::kCount == 0; }
 
-  bool GainsByOverlap() const {
-    // Unless they stream, the gradient and short rows are limited by arithmetic.
-    if (!pass_.may_stream) return !Pass::kBackward && !IsShort();
+  bool GainsByOverlap(int64_t cache_bytes) const {
+    // Unless they stream, the gradient and short rows are limited by arithmetic. An output that may
+    // have left the cache must be prefetched, which only the other way does.
+    if (!pass_.may_stream)
+      return !Pass::kBackward && !IsShort() && rows_ * length_ * Pass::kBytes <= cache_bytes / 2;
     // Joined rows stream by themselves if they are aligned.
     if (IsShort() && Joins() && IsAligned(0)) return false;
     return length_ * sizeof(Work) >= kCacheLine;
@@ -283,7 +287,9 @@ class Rows {
     const Pass pass = pass_;
     const int64_t length = length_;
     const Element* first_scale = begin == 0 ? wrapped_ + Io::kCount : pass.From(0, begin).scale;
-    const int64_t ahead = (next.count != 0 ? block.count * length : ahead_) + Pass::kPage / 2;
+    // A single input from memory needs the longest lead.
+    const int64_t lead = streams_ && !Pass::kBackward ? 2 * Pass::kPage : Pass::kPage / 2;
+    const int64_t ahead = (next.count != 0 ? block.count * length : ahead_) + lead;
     RowWriter<Pass, Stores> writer{
         pass, factors.inverse, factors.projection, first_scale, begin, end, ahead, rest};
     for (int64_t first = 0; kInterleaves && first < next.count; first += kWideLanes) {
@@ -353,6 +359,7 @@ class Rows {
   bool overlaps_;
   bool streams_;
   int64_t block_rows_;
+  bool leaves_l1_;  // a single row does, with what is fetched for it
   const Element* prefetched_;
   int64_t ahead_;
   // The scale on both sides of a row's start. A scale of one value is always read from here, so the
