@@ -68,8 +68,9 @@ FAULTS = {
         '"sum_epsilon")',
     ),
 }
+# The copy is built with only the CPU kernels.
 TESTS = [
-    *("runtime_tests/parity", "runtime_tests/native", "-k", "native or ABI or Runtime"),
+    *("runtime_tests/parity", "runtime_tests/native", "-k", "not (CUDA or TensorRT)"),
     *("-m", "not (gpu or training_api or sanitizers or arm or wheels or wine or huge)"),
 ]
 
@@ -94,7 +95,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "source")
         shutil.copytree(builds.ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "*.pyc"))
-        assert first_failure(copy) is None, "the tests fail without any fault"
+        failure = first_failure(copy)
+        assert failure is None, f"the tests fail without any fault: {failure}"
         missed = 0
         for name, (file, right, wrong) in FAULTS.items():
             source = (copy / file).read_text()
