@@ -23,8 +23,8 @@ FAULTS = {
     "a missed tail": ("plugin/cpu/simd/lanes.h", "if (rest != 0)", "if (rest > 1)"),
     "a float16 accumulator": (
         "plugin/cpu/simd/pass.h",
-        "moments.of[kSquares] = hn::MulAdd(values, values, moments.of[kSquares]);",
-        "moments.of[kSquares] = hn::MulAdd(values, values, moments.of[kSquares]);"
+        "const Sum values = convert.Load(x + at, extent);",
+        "const Sum values = convert.Load(x + at, extent);"
         "if constexpr (std::is_same_v<T, hwy::float16_t> && std::is_same_v<Sum, Vector>) {"
         "T kept[Io::kCount];"
         "Io::Store(moments.of[kSquares], kept, Whole{});"
@@ -100,7 +100,7 @@ def main():
         missed = 0
         for name, (file, right, wrong) in FAULTS.items():
             source = (copy / file).read_text()
-            assert right in source, f"{file} no longer holds {right!r}"
+            assert source.count(right) == 1, f"{file} must hold {right!r} once"
             (copy / file).write_text(source.replace(right, wrong))
             failure = first_failure(copy)
             (copy / file).write_text(source)
