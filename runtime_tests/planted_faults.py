@@ -5,6 +5,7 @@ python -m runtime_tests.planted_faults
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -86,6 +87,8 @@ def first_failure(copy):
         capture_output=True,
         text=True,
     )
+    if done.returncode < 0:  # A write out of bounds can end the process.
+        return f"CRASHED with {signal.Signals(-done.returncode).name}"
     failures = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
     assert failures or done.returncode == 0, done.stdout + done.stderr
     return failures[0] if failures else None
